@@ -1,0 +1,1 @@
+"""The `toolweave` command: workloads, evaluation and reports."""
