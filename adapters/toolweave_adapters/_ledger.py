@@ -1,0 +1,216 @@
+"""From the calls that a model wrote to the calls of a batch.
+
+The two differ when an echo is dropped, a call is withdrawn or a `run_batch` is opened. References
+are then renumbered. One that could mean two different calls is refused, never guessed.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolweave import Orchestrator
+from toolweave._calls import Call, Error, Result
+from toolweave._errors import Refusal, shorten
+from toolweave._json import arguments_text, parse_arguments
+from toolweave._planner import _letters
+from toolweave._references import _HEAD, _OPENING, may_refer
+
+from . import _run_batch
+from ._definitions import portable, shown_names
+from ._draft import Written, as_object, exact_text
+
+_TARGET = re.compile(_OPENING.pattern + _HEAD.pattern)
+
+
+@dataclass(slots=True)
+class Names:
+    """Tool names there and back: `shown` by registered name, `registered` by shown name."""
+
+    accepted: re.Pattern[str]
+    shown: dict[str, str]
+    registered: dict[str, str]
+
+    @classmethod
+    def of(cls, tools: Mapping[str, Any], accepted: re.Pattern[str]) -> "Names":
+        shown = shown_names(tools, accepted)
+        return cls(accepted, shown, {safe: name for name, safe in shown.items()})
+
+
+class Ledger:
+    """Attributes:
+    calls: The batch.
+    kept: The written calls that get an answer, in order.
+    refusals: By position, the errors of calls that were sent on with unusable arguments so that
+        they keep their place in the batch.
+    """
+
+    def __init__(self, orchestrator: Orchestrator, names: Names, key: str | None = None) -> None:
+        self._orchestrator = orchestrator
+        self._names = names
+        self._key = key
+        self._ids: dict[str, Written] = {}
+        self._repeated: dict[str, dict[str, Written]] = {}
+        self._counted: list[Written] = []
+        self._renumber = False
+        self.calls: list[Call] = []
+        self.kept: list[Written] = []
+        self.refusals: dict[int, Error] = {}
+
+    def add(self, written: Written) -> None:
+        if written.void:
+            self._counted.append(written)
+            self._renumber = True
+            return
+        # Whatever makes this call's successors harder to refer to does not affect the call itself.
+        renumber = self._renumber
+        name = self._names.registered.get(written.name) if type(written.name) is str else None
+        if name is None or written.scope or name != written.name:
+            name = self._rename(written)
+        if type(written.id) is not str or not written.id or written.id in self._ids:
+            if (original := self._echoed(written)) is not None:
+                self._counted.append(original)
+                return
+            written.id = self._new_id()
+        self._ids[written.id] = written
+        written.position = len(self.calls) + 1
+        if name == _run_batch.NAME and name not in self._names.shown and not written.refusal:
+            self._open(written)
+        elif renumber or written.refusal:
+            self._append(Call(written.id, name, written.arguments), written.refusal, None)
+        else:
+            self.calls.append(Call(written.id, name, written.arguments))
+        self._counted.append(written)
+        self.kept.append(written)
+
+    def withdraw(self, written: Written) -> None:
+        """Take in that a call which is already in the batch was refused or withdrawn after all."""
+        if written.void:
+            self.kept = [other for other in self.kept if not other.void]
+            self._renumber = True
+        if written.refusal and written.position:
+            positions = range(written.position, written.position + (written.size or 1))
+            self.refusals |= dict.fromkeys(positions, written.refusal)
+
+    def _rename(self, written: Written) -> str:
+        """Give the call a name that the history can hold, and return the one to dispatch."""
+        name = written.name if isinstance(written.name, str) else ""
+        names = self._names
+        self._renumber = True
+        if name in names.shown:
+            written.name = names.shown[name]
+        elif not names.accepted.fullmatch(name):
+            written.name = portable(name) if name else "unnamed"
+        if written.scope:
+            return f"{written.scope}.{name}"
+        return names.registered.get(name, name)
+
+    def _echoed(self, written: Written) -> Written | None:
+        if type(written.id) is not str or not written.id:
+            return None
+        self._renumber = True
+        if written.id not in self._repeated:
+            first = self._ids[written.id]
+            self._repeated[written.id] = {_content(first): first}
+        original = self._repeated[written.id].setdefault(_content(written), written)
+        return None if original is written else original
+
+    def _new_id(self) -> str:
+        # Nine letters and digits, as Mistral demands; unique in the conversation, as Anthropic
+        # does; and the same again when a batch is repeated under its key.
+        seed = f"{self._key or secrets.token_hex()}:{len(self.calls)}"
+        return "c" + hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:8]
+
+    def _open(self, written: Written) -> None:
+        try:
+            calls = _run_batch.expand(written.id, written.arguments, self._orchestrator.sizes)
+        except Refusal as refusal:
+            self._append(Call(written.id, written.name), refusal.error, None)
+            return
+        written.size = len(calls)
+        earlier: list[Written] = []
+        for call in calls:
+            inner = Written({}, call.id, call.name, None, position=len(self.calls) + 1)
+            call.name = self._rename(inner)
+            self._append(call, None, earlier)
+            earlier.append(inner)
+
+    def _append(self, call: Call, refusal: Error | None, within: list[Written] | None) -> None:
+        if refusal is None:
+            try:
+                call.arguments = self._renumbered(call, within)
+            except Refusal as unclear:
+                refusal = unclear.error
+        if refusal is not None:
+            call.arguments = f"<{refusal.message}>"
+            self.refusals[len(self.calls) + 1] = refusal
+        self.calls.append(call)
+
+    def _renumbered(self, call: Call, within: list[Written] | None) -> Any:
+        tool = self._orchestrator.tools.get(call.name)
+        try:
+            text = arguments_text(call.arguments)
+            if tool is None or not may_refer(text):
+                return call.arguments
+            arguments = parse_arguments(text, self._orchestrator.sizes, keep_digits=True)
+        except Refusal:
+            return call.arguments  # the orchestrator will say what is wrong with them
+        readings = (self._counted, self.kept) if within is None else (within,)
+
+        def walk(value: Any) -> Any:
+            if type(value) is str:
+                return _TARGET.sub(lambda found: self._retarget(found, readings), value)
+            if type(value) is list:
+                return [walk(inner) for inner in value]
+            if type(value) is dict:
+                return {key: walk(inner) for key, inner in value.items()}
+            return value
+
+        changed = {
+            name: value if name in tool.verbatim else walk(value)
+            for name, value in arguments.items()
+        }
+        return call.arguments if changed == arguments else exact_text(changed)
+
+    def _retarget(self, found: re.Match[str], readings: Sequence[list[Written]]) -> str:
+        word, tool = found.groups()
+        if word.isdecimal():
+            # The model may have counted an echo, or the server may have added it afterwards.
+            index = int(word) - 1
+            meant = {calls[index] for calls in readings if 0 <= index < len(calls)}
+        elif word in self._ids:
+            meant = set(self._repeated.get(word, {}).values()) or {self._ids[word]}
+        else:
+            return found[0]
+        named = {call for call in meant if not tool or _letters(tool) == _letters(call.name)}
+        if len(named) > 1:
+            problem = "a call was repeated in this turn, so this could mean two different calls"
+        elif not meant:
+            problem = f"no earlier call has position {shorten(word)}"
+        elif not named:
+            problem = f"that call is {min(call.name for call in meant)}, not {tool}"
+        elif (call := named.pop()).void:
+            problem = "that call was withdrawn"
+        elif call.size is not None:
+            problem = f"a call inside {_run_batch.NAME} can be referred to only from inside it"
+        else:
+            # The name has been checked, and the orchestrator may know the tool by another.
+            return f"{{{{call:{call.position}"
+        message = f"{shorten(found[0])}…: {problem}."
+        raise Refusal("invalid_reference", message, "Make the call again with the value itself.")
+
+
+def explain(result: Result, refusal: Error) -> None:
+    """Give a refused call its real cause, in place of the complaint about its arguments."""
+    if result.error is None or result.error.code not in ("unknown_tool", "permission_denied"):
+        result.error, result.value, result.json, result.media = refusal, None, "null", ()
+
+
+def _content(written: Written) -> str:
+    """Equal for calls that differ only in the spacing or order of their arguments."""
+    arguments = written.arguments or "{}"
+    broken = arguments if isinstance(arguments, str) else id(written)
+    return json.dumps([written.scope, written.name, as_object(arguments) or broken], sort_keys=True)

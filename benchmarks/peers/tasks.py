@@ -1,0 +1,259 @@
+"""Whole tasks, from question to answer, beside pydantic-ai's loop.
+
+    PYTHONPATH=benchmarks python -m peers.tasks [--data FOLDER] [--tokenizer tokenizer.json]
+
+All latency is simulated, in virtual time. The model is a script that never errs, so this shows
+what references and streaming can save, not whether a given model will use them. Without
+references it needs a turn for each level of dependency, and writes the values out. Every turn is
+charged for its whole prompt, with no cache. Both loops must make exactly the same tool calls.
+"""
+
+import argparse
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from peers.tasks_model import ANSWER, Count, Model, Speeds, VirtualLoop, compact, estimate
+from toolweave import Call, Orchestrator, tool
+from toolweave._tool import AnyTool
+from toolweave_adapters import OpenAIChat
+from toolweave_adapters._definitions import portable
+from toolweave_harness.importers import ImportedPlan, read_bfcl, read_nestful, stand_ins
+
+Script = list[list[Call]]
+Ran = list[tuple[str, dict[str, Any]]]
+
+VARIANTS = {
+    "streaming": {"references": False, "stream": True},
+    "references": {"references": True, "stream": False},
+    "both": {"references": True, "stream": True},
+}
+PEER = "pydantic-ai"
+
+
+@dataclass
+class Task:
+    """`tools` makes the task's tools, given their latency and a list to record their calls in."""
+
+    group: str
+    question: str
+    calls: list[Call]
+    tools: Callable[[float, Ran], list[AnyTool]]
+
+
+def imported(group: str, plan: ImportedPlan) -> Task:
+    def tools(latency: float, ran: Ran) -> list[AnyTool]:
+        made = stand_ins(plan, latency=latency, on_call=lambda *call: ran.append(call))
+        return [tool(one, name=portable(one.name)) for one in made]
+
+    calls = [replace(call, name=portable(call.name)) for call in plan.calls]
+    return Task(group, plan.question, calls, tools)
+
+
+def list_then_fetch(count: int, deep: bool) -> Task:
+    """A pull request's failed runs, and the log of each."""
+
+    def tools(latency: float, ran: Ran) -> list[AnyTool]:
+        def make(name: str, parameter: str, returns: Any, value: Any) -> AnyTool:
+            async def run(**arguments: Any) -> Any:
+                ran.append((name, arguments))
+                await asyncio.sleep(latency)
+                return value
+
+            schema = {"type": "object", "properties": {parameter: {"type": "integer"}}}
+            text = name.replace("_", " ").capitalize()
+            return tool(run, name=name, description=text, schema=schema, returns=returns, reads=[])
+
+        ids = {"type": "object", "properties": {"id": {"type": "integer"}}}
+        runs = [{"id": 9_100_200 + n} for n in range(count)]
+        log = "FAILED tests/test_money.py::test_refund - assert 10.0 == 9.99\n" * 5
+        return [
+            make("get_pull_request", "number", ids, {"id": 7_300_418}),
+            make("list_failed_runs", "pull_id", {"type": "array", "items": ids}, runs),
+            make("get_log", "run_id", {"type": "string"}, log),
+        ]
+
+    steps: list[tuple[str, dict[str, Any]]] = [
+        ("get_pull_request", {"number": 18}),
+        ("list_failed_runs", {"pull_id": "{{call:1:get_pull_request.id}}" if deep else 7_300_418}),
+        ("get_log", {"run_id": f"{{{{call:{1 + deep}:list_failed_runs[each].id}}}}"}),
+    ]
+    calls = [Call(f"call_{n}", *step) for n, step in enumerate(steps[not deep :])]
+    return Task(f"list, fetch each of {count}", "Why did the CI of PR 18 fail?", calls, tools)
+
+
+def tasks(data: Path) -> Iterator[Task]:
+    if data.is_dir():
+        nestful, bfcl = data / "nestful", data / "bfcl"
+        for plan in read_nestful(
+            nestful / "executable-data.json", nestful / "executable-spec.json"
+        ):
+            yield imported("NESTFUL", plan)
+        for name in ("BFCL_v4_parallel.json", "BFCL_v4_parallel_multiple.json"):
+            for plan in read_bfcl(bfcl / "possible_answer" / name, bfcl / name):
+                yield imported("BFCL parallel", plan)
+    else:
+        print(f"{data} is absent, so NESTFUL and BFCL are left out.\n")
+    for deep in (False, True):
+        for count in (3, 10):
+            yield list_then_fetch(count, deep)
+
+
+async def by_level(task: Task) -> Script | None:
+    """The same work with values in place of references, or None if a gold call is invalid."""
+    ran: Ran = []
+    levels: dict[int, list[Call]] = defaultdict(list)
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+
+    def timed(one: AnyTool) -> AnyTool:
+        async def run(**arguments: Any) -> Any:
+            # Every call takes one second, so the second in which it starts is its level.
+            calls = levels[round(loop.time() - began)]
+            calls.append(Call(f"call_{len(ran)}", one.name, arguments))
+            return await one(**arguments)
+
+        return tool(run, **one.options)
+
+    orchestrator = Orchestrator(map(timed, task.tools(1.0, ran)))
+    results = await orchestrator.run(task.calls)
+    return [levels[n] for n in sorted(levels)] if all(result.ok for result in results) else None
+
+
+async def ours(
+    task: Task, model: Model, tools: list[AnyTool], references: bool, stream: bool
+) -> None:
+    chat = OpenAIChat(Orchestrator(tools), references=references)
+    run = await chat.run_agent(model, task.question, stream=stream)
+    assert run.text == ANSWER
+
+
+async def peer(task: Task, model: Model, tools: list[AnyTool]) -> None:
+    from pydantic_ai import Agent, Tool, messages
+    from pydantic_ai.models.function import AgentInfo, FunctionModel
+
+    async def ask(history: list[messages.ModelMessage], info: AgentInfo) -> messages.ModelResponse:
+        prompt = [
+            compact(
+                {
+                    "name": t.name,
+                    "description": t.description,
+                    "parameters": t.parameters_json_schema,
+                }
+            )
+            for t in info.function_tools
+        ]
+        for part in (part for message in history for part in message.parts):
+            if isinstance(part, messages.ToolCallPart):
+                prompt.append(part.tool_name + part.args_as_json_str())
+            elif isinstance(part, messages.ToolReturnPart):
+                prompt.append(part.model_response_str())
+            elif isinstance(part, messages.UserPromptPart):
+                prompt.append(str(part.content))
+        calls = [
+            messages.ToolCallPart(call.name, compact(call.arguments), call.id)
+            async for call in model.turn(prompt)
+        ]
+        return messages.ModelResponse(calls or [messages.TextPart(ANSWER)])
+
+    offered = [Tool.from_schema(t.fn, t.name, t.description, dict(t.schema)) for t in tools]
+    result = await Agent(FunctionModel(ask), tools=offered).run(task.question)
+    assert result.output == ANSWER
+
+
+async def measure(
+    task: Task, levels: Script, speeds: Speeds, count: Count
+) -> dict[str, list[float]]:
+    """For each loop: turns, tokens read, tokens written and seconds."""
+    loop = asyncio.get_running_loop()
+    expected = sorted(compact([call.name, call.arguments]) for level in levels for call in level)
+    figures = {}
+    for name in (PEER, *VARIANTS):
+        ran: Ran = []
+        tools = task.tools(speeds.tool, ran)
+        variant = VARIANTS.get(name)
+        model = Model([task.calls] if variant and variant["references"] else levels, speeds, count)
+        began = loop.time()
+        await (ours(task, model, tools, **variant) if variant else peer(task, model, tools))
+        assert sorted(map(compact, ran)) == expected, (name, task.question)
+        figures[name] = [model.turns, model.read, model.written, loop.time() - began]
+    return figures
+
+
+def teaching_cost(task: Task, count: Count) -> tuple[int, int, int]:
+    chat = OpenAIChat(Orchestrator(task.tools(0, [])))
+    bare, taught = (
+        sum(count(compact(one["function"])) for one in chat.tools(references=references))
+        for references in (False, True)
+    )
+    return len(chat.orchestrator.tools), bare, taught
+
+
+async def main(data: Path, speeds: Speeds, count: Count) -> None:
+    groups: dict[str, list[dict[str, list[float]]]] = defaultdict(list)
+    costs: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    invalid = 0
+    for task in tasks(data):
+        if (levels := await by_level(task)) is None:
+            invalid += 1
+            continue
+        depth = f"{len(levels)} level{'s' * (len(levels) > 1)}"
+        groups[f"{task.group}, {depth}"].append(await measure(task, levels, speeds, count))
+        costs[task.group.partition(" of ")[0]].append(teaching_cost(task, count))
+
+    print(
+        f"Simulated: {speeds.first_token} s to the first token, {speeds.reading:,.0f} tokens read "
+        f"and {speeds.writing:.0f} written a second, {speeds.tool} s a tool call. Means per task; "
+        f"{invalid} tasks with an invalid gold call are left out.\n"
+    )
+    print("| Tasks | Loop | Turns | Tokens read | Tokens written | Seconds | Speed-up |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for group, measured in sorted(groups.items()):
+        baseline = fmean(figures[PEER][3] for figures in measured)
+        for name in (PEER, *VARIANTS):
+            turns, read, written, seconds = map(
+                fmean, zip(*(f[name] for f in measured), strict=True)
+            )
+            label = f"{group} ({len(measured)})" if name == PEER else ""
+            print(
+                f"| {label} | {name} | {turns:.1f} | {read:,.0f} | {written:.0f} | {seconds:.2f} "
+                f"| {baseline / seconds:.2f}x |"
+            )
+    lesson = count(Orchestrator([]).instructions)
+    print(f"\nTokens of `.tools()`, of which the syntax lesson is {lesson}:\n")
+    print("| Tasks | Tools | `references=False` | Default | Extra per tool, lesson aside |")
+    print("|---|--:|--:|--:|--:|")
+    for group, rows in costs.items():
+        tools, bare, taught = map(fmean, zip(*rows, strict=True))
+        extra = (taught - bare - lesson) / tools
+        print(f"| {group} | {tools:.1f} | {bare:.0f} | {taught:.0f} | {extra:.0f} |")
+
+
+def counter(file: str | None) -> Count:
+    if file is None:
+        print("Tokens are estimated from words, digits and marks; --tokenizer counts them.\n")
+        return cache(estimate)
+    tokenizer = import_module("tokenizers").Tokenizer.from_file(file)
+    return cache(lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
+
+
+if __name__ == "__main__":
+    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+    parser = argparse.ArgumentParser(description="Whole tasks beside pydantic-ai's loop.")
+    parser.add_argument("--data", type=Path, default=Path(__file__).parents[3] / "shared" / "data")
+    parser.add_argument("--tokenizer", help="a tokenizer.json; needs the `tokenizers` package")
+    parser.add_argument("--first-token", type=float, default=0.8)
+    parser.add_argument("--reading", type=float, default=10_000)
+    parser.add_argument("--writing", type=float, default=80)
+    parser.add_argument("--tool", type=float, default=0.4)
+    given = parser.parse_args()
+    chosen = Speeds(given.first_token, given.reading, given.writing, given.tool)
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(main(given.data, chosen, counter(given.tokenizer)))
