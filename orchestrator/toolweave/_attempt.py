@@ -1,0 +1,384 @@
+"""One try at one call: through the gate, into a task, and back to the batch."""
+
+import inspect
+import random
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from copy import deepcopy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ._calls import Error
+from ._claims import Claim
+from ._context import Context
+from ._coordinator import Lease
+from ._entries import digest
+from ._errors import Refusal, ToolError, as_tool_error, mask, timed_out
+from ._gate import GATE, MAX_PAUSE, PATIENCE
+from ._job import Job
+from ._json import dump_value
+from ._limit import NEVER, Need
+from ._runtime import Scope
+from ._threads import ThreadCall
+from ._ticket import ENDED, GRANTED, WAITING, Ticket
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from ._executor import Run
+
+CURRENT: ContextVar["Attempt | None"] = ContextVar("toolweave_attempt", default=None)
+"""The attempt whose tool is running, which a batch started inside that tool takes as its parent."""
+
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 10.0
+_CHECK = "Check whether it took effect before calling it again."
+_LOST = Error(
+    "outcome_unknown", "Its hold on what it touches was lost while it ran.", False, _CHECK
+)
+_UNLEASED = Error("resource_busy", "Not run: its hold on what it touches was lost.", True)
+_SUPERSEDED = Error("cancelled", "Another attempt finished first.")
+_NOTHING: Any = object()
+
+
+def notify(tickets: Sequence[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.notice()
+
+
+class Attempt(Ticket):
+    """Attributes:
+    stopped: Why it was told to stop.
+    began: When the tool was called.
+    """
+
+    parent: "Attempt | None"
+    stopped: Error | None = None
+    began: float | None = None
+    task: "asyncio.Task[None] | None" = None
+    _scope: Scope | None = None
+    _entered = False
+    _over = False
+    _thread: ThreadCall | None = None
+    _left_running = False
+    _retry_after: float | None = None
+    _remote: tuple[Sequence[Claim], Sequence[Need]]
+    _lease: Lease | None = None
+
+    def __init__(self, run: "Run", job: Job) -> None:
+        self.batch = self._run = run
+        self.job = job
+        job.live = (*job.live, self)
+        self.table = run.host._table
+        self.claims = job.keys
+        for key, _ in job.keys:
+            if not key:  # a claim on anything holds within its batch only
+                self.claims = [claim for claim in job.keys if claim[0]]
+        if shared := run.host._needs[job.name]:
+            self.needs = (*job.needs, *shared)
+        elif job.needs:
+            self.needs = job.needs
+        if job.priority:
+            self.priority = job.priority
+        if run.parent is not None:
+            self.parent = run.parent
+
+    def request(self) -> None:
+        run = self._run
+        if run.host.coordinator is not None:
+            self._remote = self.claims, [need for need in self.needs if need.limit.name]
+            self.claims, self.needs = (), [need for need in self.needs if not need.limit.name]
+        if self.claims or self.needs:
+            for ticket in GATE.request(self, run.now()):
+                ticket.notice()
+        else:
+            self.status = GRANTED
+            self._look()
+
+    def notice(self) -> None:
+        self._run.runtime.call(self._look)
+
+    def _look(self) -> None:
+        run = self._run
+        if self._scope is not None or self._over:
+            return
+        if self.status == GRANTED:
+            self._scope = run.runtime.scope()
+            self.task = run.runtime.spawn(self._work, run.context.copy())
+        elif self.refusal is not None:
+            self._conclude(self.refusal)
+        elif self.alarm != NEVER:
+            run.timers.at(self.alarm, self._poke)
+
+    def _poke(self) -> None:
+        now = self._run.now()
+        if self.status == WAITING and self.alarm <= now:
+            notify(GATE.poke(self, now))
+
+    def stop(self, reason: Error) -> None:
+        if self._over:
+            return
+        self.stopped = self.stopped or reason
+        if self._scope is None:
+            self._conclude(reason)
+            return
+        if self.task is not None and not self._entered:
+            # A loop that shuts down cancels tasks before their first line, which reports nothing.
+            self.task.add_done_callback(lambda _: None if self._entered else self._conclude(reason))
+        self._scope.cancel()
+        # Again in a while, for a tool that swallows the cancellation and carries on.
+        self._run.timers.at(self._run.now() + PATIENCE, partial(self.stop, reason))
+
+    async def _work(self) -> None:
+        run, job = self._run, self.job
+        tool = job.tool
+        self._entered = True
+        CURRENT.set(self)
+        value, failure = _NOTHING, None
+        assert self._scope is not None and job.arguments is not None
+        try:
+            if run.host.coordinator is not None or job.writes:
+                await self._prepare()
+            if self.stopped is None:
+                with self._scope:
+                    arguments = self._begin()
+                    if tool.is_async:
+                        value = await tool.run(**arguments)
+                    else:
+                        value = await self._in_thread(arguments)
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # even `SystemExit` is to harm only this call
+            failure = error
+        self._over = True
+        if value is _NOTHING:
+            await self._failed(failure)
+            return
+        if self.stopped is _LOST:
+            job.outcome = run.result_of(job, _LOST)
+        elif job.outcome is None:
+            try:
+                text, media = dump_value(value)
+                job.outcome = run.result_of(job, None, value, text, media)
+            except Exception as error:
+                message = f"It ran, but its value cannot be sent as JSON: {self._text(error)}"
+                advice = "Do not call it again: it took effect." if job.writes else None
+                job.outcome = run.result_of(job, Error("tool_error", message, False, advice))
+        if self.needs:
+            self._report(healthy=True)
+        if len(job.live) > 1:
+            for other in job.live:
+                other.stop(_SUPERSEDED)
+        if job.writes or run.keyed:
+            await self._record()
+        self._conclude(None)
+
+    async def _prepare(self) -> None:
+        """Take the lease, then record the intent. Neither counts against the tool's timeout."""
+        run, job = self._run, self.job
+        if run.host.coordinator is not None and any(self._remote) and self.stopped is None:
+            assert self._scope is not None
+            leases, above = [], self.parent
+            while above is not None:
+                leases += [above._lease] if above._lease and not above._over else []
+                above = above.parent
+            lost = partial(run.runtime.call, partial(self.stop, _LOST))
+            with self._scope:
+                self._lease = await run.host.coordinator.acquire(*self._remote, leases, lost)
+                for cause, seconds in self._lease.waited.items():
+                    job.note_wait(cause, seconds)
+            self._scope = run.runtime.scope()
+        if job.writes and not job.intended and self.stopped is None:
+            await run.ledger.intend(job)
+
+    def _begin(self) -> dict[str, Any]:
+        run, job = self._run, self.job
+        tool = job.tool
+        self.began = now = run.now()
+        job.attempts += 1
+        if self.needs or self.waited:
+            self._stamp(now)
+            self._note_waits()
+        if job.started is None:
+            job.started = now
+            if run.observed:
+                run.on_start(job)
+            if tool.hedge is not None:
+                run.timers.at(now + tool.hedge, self._hedge)
+        if run.trace is not None:
+            run.trace.enter(job)
+        if tool.timeout is not None:
+            late = Error("timeout", f"It did not finish within {tool.timeout:g} s.", True)
+            run.timers.at(now + tool.timeout, partial(self.stop, late))
+        assert job.arguments is not None
+        arguments = job.arguments
+        # A tool may change what it is given, which its record and its next attempt must not see.
+        if job.writes:
+            arguments = {k: v if type(v) is str else deepcopy(v) for k, v in arguments.items()}
+        elif job.attempts > 1:
+            arguments = tool.signature.validate(job.given)
+        if tool.signature.context is not None:
+            return arguments | {tool.signature.context: self._context()}
+        return arguments
+
+    def _context(self) -> Context:
+        run, job = self._run, self.job
+        return Context(
+            caller=run.caller,
+            deps=run.deps,
+            batch_id=run.id,
+            call_id=job.call.id,
+            position=job.position,
+            item=job.item,
+            attempt=job.attempts,
+            idempotency_key=digest([run.id, job.place])[:32],
+            fencing_token=self._lease.token if self._lease else None,
+        )
+
+    def _stamp(self, now: float) -> None:
+        for start in self.starts:
+            start.time = now
+
+    def _note_waits(self) -> None:
+        waited, self.waited = self.waited, None
+        for cause, seconds in (waited or {}).items():
+            self.job.note_wait(cause, seconds)
+
+    def _hedge(self) -> None:
+        if not self._over and self.stopped is None and not self._run.aborted:
+            Attempt(self._run, self.job).request()
+
+    async def _in_thread(self, arguments: dict[str, Any]) -> Any:
+        tool = self.job.tool
+
+        def work() -> Any:
+            if self.starts:  # a thread may begin well after it was asked for
+                self._stamp(self._run.now())
+            return tool.run(**arguments)
+
+        lender = self._thread_lender() if tool.thread and self.parent else None
+        if lender is None:
+            self._thread = ThreadCall(work)
+            value = await self._thread.run(self._run.runtime, tool.thread)
+        elif lender.thread == threading.get_ident():
+            value = work()  # the pinned thread is waiting for this batch, and runs its loop
+        else:
+            raise Refusal("resource_busy", "Not run: its thread is waiting for this call.")
+        return await value if inspect.isawaitable(value) else value
+
+    def _thread_lender(self) -> ThreadCall | None:
+        above = self.parent
+        while above is not None:
+            if above.job.tool.thread is self.job.tool.thread and above.status == GRANTED:
+                return above._thread
+            above = above.parent
+        return None
+
+    async def _failed(self, failure: BaseException | None) -> None:
+        run, job = self._run, self.job
+        if self._thread is not None and self._thread.leave(self._thread_ended):
+            job.threads += 1
+            self._left_running = True
+        elif self._thread is not None and self._thread.thread is None:
+            job.attempts -= 1
+            self.began = None
+        if isinstance(failure, KeyboardInterrupt):
+            run.fail(failure)
+        error, retry_after = self._error(failure)
+        if self.began is not None and (self.stopped is None or self.stopped.code == "timeout"):
+            self._retry_after = retry_after
+            self._report(healthy=not error.retryable or retry_after is not None)
+        transient = error.retryable and self.began is not None and self.stopped is not _LOST
+        error = self._as_final(error, failure)
+        again = transient and job.attempts <= job.tool.retries and (retry_after or 0) <= MAX_PAUSE
+        if again and len(job.live) == 1 and job.outcome is None and not run.aborted:
+            backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(job.attempts - 1, 16))
+            self._conclude(error, max(retry_after or 0, backoff * random.uniform(0.5, 1)))
+            return
+        if len(job.live) == 1 and job.outcome is None:
+            job.outcome = run.result_of(job, job.unknown or error)
+            if job.writes or run.keyed:
+                await self._record()
+        self._conclude(error)
+
+    def _error(self, failure: BaseException | None) -> tuple[Error, float | None]:
+        if self.stopped is not None:
+            return self.stopped, None
+        if isinstance(failure, Refusal):
+            return failure.error, None
+        if failure is None or isinstance(failure, self._run.runtime.cancelled):
+            return Error("cancelled", "The tool was cancelled from within."), None
+        own = as_tool_error(failure)
+        advice = own.suggestion and self._clean(own.suggestion)
+        return Error(own.code, self._clean(own.message), own.retryable, advice), own.retry_after
+
+    def _as_final(self, error: Error, failure: BaseException | None) -> Error:
+        """The error as the model is to read it, given how far the attempt got."""
+        job = self.job
+        if self.began is None:
+            return _UNLEASED if error is _LOST else error
+        cut_short = self.stopped is not None or error.code == "cancelled"
+        if job.writes and (cut_short or (failure is not None and timed_out(failure))):
+            message = f"{error.message} It may or may not have taken effect."
+            job.unknown = Error("outcome_unknown", message, job.tool.idempotent, _CHECK)
+            return job.unknown
+        if not job.tool.idempotent and not isinstance(failure, ToolError):
+            return Error(error.code, error.message, False, _CHECK if error.retryable else None)
+        return error
+
+    def _text(self, error: BaseException) -> str:
+        return self._clean(as_tool_error(error).message)
+
+    def _clean(self, text: object) -> str:
+        return mask(self._run.secrets.scrub(str(text)))
+
+    def _report(self, *, healthy: bool) -> None:
+        assert self.began is not None
+        tool, now = self.job.tool, self._run.now()
+        if healthy:
+            seconds = now - self.began
+            tool.latency += (seconds - tool.latency) / 8 if tool.latency else seconds
+        if tool.needs:
+            GATE.report(self, now, healthy, self._retry_after)
+
+    async def _record(self) -> None:
+        if len(self.job.live) == 1:
+            self.job.result = self.job.outcome
+            with suppress(self._run.runtime.cancelled):  # the loop is shutting down
+                await self._run.ledger.record(self.job)
+
+    def _conclude(self, error: Error | None, retry_in: float | None = None) -> None:
+        """Hand the job back to its batch, and the ticket back to the gate."""
+        run, job = self._run, self.job
+        self._over = True
+        self.task = None
+        job.live = () if len(job.live) == 1 else [one for one in job.live if one is not self]
+        if self._left_running:
+            notify(GATE.abandon(self, run.now()))
+        elif not self.slots:
+            self._release()
+        if self.waited:
+            self._note_waits()
+        if not job.live:
+            run.attempted(job, error, retry_in)
+        # A slot is given back last, so that the calls this one has freed can compete for it.
+        if self.slots and not self._left_running:
+            self._release()
+
+    def _release(self) -> None:
+        run = self._run
+        if self.job.writes and run.host._cache is not None and self.began is not None:
+            run.host._cache.invalidate(self.job.keys)
+        if self._lease is not None:
+            self._lease.release(self._retry_after)
+        if self.claims or self.needs:
+            for ticket in GATE.release(self, run.now()):
+                ticket.notice()
+        else:
+            self.status = ENDED
+
+    def _thread_ended(self) -> None:
+        """Runs in the thread, because the batch and even its loop may be gone."""
+        self._release()
+        self._run.runtime.call(partial(self._run.thread_ended, self.job))

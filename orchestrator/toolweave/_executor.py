@@ -1,0 +1,511 @@
+"""Drives one batch: carries out the scheduler's commands and reports back what came of them.
+
+Nothing here waits. A call has a task only while it runs, so a waiting call costs no more than its
+`Job`, and each event is followed by one `pump` that does all it has made possible.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import copy_context
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from ._attempt import CURRENT, Attempt
+from ._cache import key_of
+from ._calls import Call, Decision, Error, Event, Media, Request, Result, Results
+from ._edges import rank_by_chain
+from ._errors import Refusal
+from ._gate import PATIENCE
+from ._job import Job
+from ._ledger import Ledger
+from ._log import logger
+from ._options import RunOptions
+from ._planner import Planner, untrusted_in
+from ._policy import PAUSED, ask, consult, denial, permit, request_for
+from ._runtime import Scope, current_runtime
+from ._scheduler import ASK, BIND, NARROW, SETTLE, START, Scheduler
+from ._secrets import Secrets
+from ._telemetry import Trace, trace_for
+from ._timers import Timers
+
+if TYPE_CHECKING:
+    from ._orchestrator import Orchestrator
+
+CANCELLED = Error("cancelled", "The batch was cancelled.", True)
+_UNPAUSABLE = Error(
+    "denied", "Not run: the request for approval could not be recorded.", True, "Try again later."
+)
+
+
+class Run:
+    """Defaults live on the class, and parts are made on first use: most batches need few.
+
+    Attributes:
+        keyed: Results are recorded as they come, for a later run to take up.
+        observed: Something wants to hear when calls start and finish.
+        aborted: What the calls that had not finished were told.
+        failure: What the host is to raise once the batch has ended.
+    """
+
+    keyed = False
+    observed = False
+    trace: Trace | None = None
+    aborted: Error | None = None
+    failure: BaseException | None = None
+    results: Results | None = None
+    emit: Callable[[object], None] | None = None
+    _closed = False
+    _saving = False
+    _ranked = False
+    _pumping = False
+    _pending: Sequence[Request] = ()
+    _ledger: Ledger | None = None
+    _chores: dict[Scope, object] | None = None
+
+    def __init__(self, host: "Orchestrator", options: RunOptions) -> None:
+        self.host = host
+        self.options = options
+        self.caller = options.get("caller")
+        self.deps = options.get("deps")
+        self.id = os.urandom(16).hex()
+        self.runtime = runtime = current_runtime()
+        self.now = runtime.now
+        self.began = self.now()
+        self.done = runtime.signal()
+        self.context = copy_context()
+        self.parent = CURRENT.get()
+        self.scheduler = Scheduler(rekeys=host._names_files)
+        self.planner = Planner(host, self.caller, self.deps, host._offered_names(options))
+        self._ready: list[Job] = []
+
+    def begin(self) -> None:
+        self.trace = trace_for(self)
+        self.observed = self.trace is not None or self.emit is not None
+        if (seconds := self.options.get("timeout")) is not None:
+            late = Error("timeout", f"The batch did not finish within {seconds:g} s.", True)
+            if seconds > 0:
+                self.timers.at(self.began + seconds, partial(self.abort, late))
+            else:
+                self.aborted = late
+
+    @cached_property
+    def timers(self) -> Timers:
+        return Timers(self.runtime)
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets()
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            self._ledger = Ledger(self)
+        return self._ledger
+
+    def add_all(self, calls: Sequence[Call], cut: Error | None = None) -> None:
+        """The whole batch. With `cut`, its turn did not end normally."""
+        jobs = self.planner.whole(calls)
+        self.scheduler.close(cut)
+        self._closed = True
+        for job in jobs:
+            self._add(job)
+        self.pump()
+
+    def add(self, call: Call) -> None:
+        """The next call of a stream."""
+        job = self.planner.next(call)
+        job.since = self.now() - self.began
+        self._add(job)
+        self.pump()
+
+    def close(self, cut: Error | None) -> None:
+        """The stream has ended."""
+        self.scheduler.close(cut)
+        self._closed = True
+        self.pump()
+
+    def abort(self, reason: Error) -> None:
+        """Answer every call that has not started, and stop those that have."""
+        # Once every call is answered there is nothing to stop, and the record must not be lost.
+        if self.aborted is not None or self._saving or self.results is not None:
+            return
+        self.aborted = reason
+        pumping, self._pumping = self._pumping, True
+        jobs = [one for job in self.planner.jobs for one in _leaves(job)]
+        # Last first, so that no call is skipped for another's having been cancelled.
+        for job in sorted(jobs, key=attrgetter("order"), reverse=True):
+            if job.live:
+                for attempt in job.live:
+                    attempt.stop(reason)
+            elif not job.answered:
+                self.scheduler.answer(job, job.unknown or reason)
+        for scope in list(self._chores or ()):
+            scope.cancel()
+        self._pumping = pumping
+        self.pump()
+
+    def fail(self, failure: BaseException) -> None:
+        self.failure = self.failure or failure
+        self.abort(CANCELLED)
+
+    def chore(
+        self, work: Callable[[], Awaitable[None]], then: Callable[[], None] | None = None
+    ) -> None:
+        """Run `work` in a task that `abort` cancels, and `then` however it ends."""
+        scope = self.runtime.scope()
+        chores = self._chores = self._chores if self._chores is not None else {}
+        aborted = self.aborted
+
+        def end() -> None:
+            if chores.pop(scope, scope) is not scope:
+                if then is not None:
+                    then()
+                self.pump()
+
+        async def body() -> None:
+            try:
+                with scope:
+                    if self.aborted is aborted:
+                        await work()
+            except GeneratorExit:
+                raise
+            except self.runtime.cancelled:
+                self.abort(CANCELLED)
+            except BaseException as error:
+                self.fail(error)
+            end()
+
+        chores[scope] = None
+        if (task := self.runtime.spawn(body, self.context.copy())) and scope in chores:
+            chores[scope] = task
+            task.add_done_callback(lambda _: end())  # if it is cancelled before its first line
+
+    def pump(self) -> None:
+        if self._pumping:
+            return
+        self._pumping = True
+        commands: Any = self.scheduler.commands
+        try:
+            while commands or self._ready:
+                if not commands:
+                    self._start_ready()
+                    continue
+                command, job = commands.popleft()
+                if command is SETTLE:
+                    self._settled(job)
+                elif command is START:
+                    self._ready.append(job)
+                elif command is BIND:
+                    self._bind(job)
+                elif command is NARROW:
+                    self.scheduler.narrow(job, self.planner.narrow(job))
+                elif command is ASK:
+                    self._ask(job)
+                else:
+                    self._rekey(job)
+        finally:
+            self._pumping = False
+        if not self.scheduler.unanswered and self._closed and not self._chores:
+            self._finish()
+
+    def _add(self, job: Job) -> None:
+        if self.host._has_secrets:
+            self.secrets.learn(job)
+        self.scheduler.add(job)
+        if self.aborted is not None:
+            self.scheduler.answer(job, self.aborted)
+        elif not job.sources:
+            self._decide(job)
+
+    def _bind(self, job: Job) -> None:
+        if job.answered:
+            return
+        self._note_wait(job, "data")
+        self.scheduler.narrow(job, self.planner.narrow(job))
+        if self.scheduler.skip_if_starved(job):
+            return
+        try:
+            items = self.planner.items(job)
+            if items is None:
+                self.planner.bind(job)
+                self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
+        except Refusal as refusal:
+            job.refusal, items = refusal.error, None
+        if items is not None:
+            self.scheduler.expand(job, items)
+        for one in [job] if items is None else items:
+            one.since = job.since
+            if self.host._has_secrets:
+                self.secrets.learn(one)
+            self._decide(one)
+
+    def _decide(self, job: Job) -> None:
+        """Its arguments are final. See whether it may run."""
+        if self.keyed and self.ledger.replay(job):
+            assert job.result is not None
+            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
+            self.scheduler.answer(job, job.result.error)
+            return
+        error = job.refusal
+        if error is None and (job.writes or job.alone or job.tool.scopes):
+            error = permit(self, job)
+        if error is not None:
+            self.scheduler.answer(job, error)
+        elif self.host.policy is None:
+            self.scheduler.bound(job)
+        else:
+            self.chore(partial(self._consult, job))
+
+    async def _consult(self, job: Job) -> None:
+        error = await consult(self, job)
+        if not job.answered:
+            self._note_wait(job, "approval")
+            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
+            if error is None:
+                self.scheduler.bound(job)
+            else:
+                self.scheduler.answer(job, error)
+
+    def _ask(self, job: Job) -> None:
+        if job.answered:
+            return
+        self._note_wait(job, job.waited_for)
+        decision = self.ledger.decision(job) if self.keyed else None
+        if decision is not None:
+            self._decided(job, decision)
+        elif self.host.approve is None:
+            self._pending = [*self._pending, request_for(self, job, self.ledger.request(job))]
+            self.scheduler.pause(job, PAUSED)
+        else:
+            self.chore(partial(self._await_decision, job))
+
+    async def _await_decision(self, job: Job) -> None:
+        decision = await ask(self, job)
+        if not job.answered:
+            self._note_wait(job, "approval")
+            self._decided(job, decision)
+
+    def _decided(self, job: Job, decision: Decision) -> None:
+        job.decision = decision
+        if error := denial(decision):
+            self.scheduler.answer(job, error)
+        else:
+            self.scheduler.approve(job)
+
+    def _rekey(self, job: Job) -> None:
+        covered: Any = self.scheduler.covered(job)
+        for other in covered:
+            if hasattr(other, "tool"):
+                self.scheduler.narrow(other, self.planner.claims(other))
+        self.scheduler.release(job)
+
+    def _start_ready(self) -> None:
+        ready, self._ready = self._ready, []
+        host = self.host
+        if host._limited and len(self.planner.jobs) > 1:
+            self._rank(ready)
+        for job in ready:
+            if job.answered:
+                continue
+            if job.waited_for is not None:
+                self._note_wait(job, job.waited_for)
+            if job.tool.cache is None or self.parent is not None:
+                Attempt(self, job).request()
+            else:
+                self._share(job)
+
+    def _rank(self, ready: list[Job]) -> None:
+        """Working out chains costs a few microseconds a call, so it waits until it can matter."""
+        jobs = self.planner.jobs
+        if not self._ranked and self._closed and self.host._may_queue(ready, len(jobs)):
+            self._ranked = True
+            rank_by_chain(sorted(jobs, key=attrgetter("order")))
+        if self._ranked:
+            for job in ready:
+                if isinstance(job.parent, Job):
+                    job.priority = job.parent.priority
+            ready.sort(key=attrgetter("priority"), reverse=True)
+
+    def _share(self, job: Job) -> None:
+        def follow(result: Result | None) -> None:
+            if job.answered:
+                return
+            if result is None:
+                self._ready.append(job)
+            else:
+                job.outcome = self.result_of(
+                    job, result.error, result.value, result.json, result.media
+                )
+                job.outcome.timestamp = result.timestamp
+                self.attempted(job, None, None)
+            self.pump()
+
+        assert self.host._cache is not None
+        key = key_of(job, self.caller, self.deps, self.id)
+        job.flight = self.host._cache.join(
+            key, job.keys, self.now(), lambda result: self.runtime.call(partial(follow, result))
+        )
+        if job.flight is not None:
+            Attempt(self, job).request()
+
+    def attempted(self, job: Job, error: Error | None, retry_in: float | None) -> None:
+        """The job has no attempt left that waits or runs."""
+        if retry_in is not None and self.aborted is None:
+            assert error is not None
+            job.since = self.now() - self.began
+            self.timers.at(self.now() + retry_in, partial(self._retry, job, error))
+            self._log(logging.INFO, "retry", job, error)
+            if self.trace is not None:
+                self.trace.retry(job, error, retry_in)
+            return
+        job.result = result = job.outcome or self.result_of(job, job.unknown or error)
+        if job.threads:
+            self.timers.at(self.now() + PATIENCE, partial(self._give_up, job))
+            self.scheduler.answer(job, result.error, still_running=True)
+        else:
+            self.scheduler.answer(job, result.error)
+        self.pump()
+
+    def _retry(self, job: Job, error: Error) -> None:
+        if not job.answered:
+            self._note_wait(job, "backoff")
+            if job.threads:  # no attempt starts while an earlier one still runs
+                self.attempted(job, error, None)
+            else:
+                Attempt(self, job).request()
+
+    def thread_ended(self, job: Job) -> None:
+        job.threads -= 1
+        if job.answered and not job.threads and self.results is None:
+            self.scheduler.release(job)
+            self.pump()
+
+    def _give_up(self, job: Job) -> None:
+        self.scheduler.give_up(job)
+        self.pump()
+
+    def _note_wait(self, job: Job, cause: str | None) -> None:
+        now = self.now() - self.began
+        if cause is not None:
+            job.note_wait(cause, now - job.since)
+        job.since, job.waited_for = now, None
+
+    def result_of(
+        self,
+        job: Job,
+        error: Error | None,
+        value: Any = None,
+        json: str = "null",
+        media: tuple[Media, ...] = (),
+    ) -> Result:
+        ended = self.now() - self.began
+        started = ended if job.started is None else job.started - self.began
+        ran = job.attempts or error is None or job.items
+        untrusted = untrusted_in(job) if ran and job.tool.untrusted else job.taint
+        return Result(
+            job.call.id,
+            job.name,
+            job.position,
+            value,
+            json,
+            error,
+            job.attempts,
+            started,
+            ended,
+            time.time(),
+            untrusted,
+            media,
+            None,
+            job.waited,
+        )
+
+    def on_start(self, job: Job) -> None:
+        if self.emit is not None:
+            self.emit(Event("started", job.position, job.call.id, job.name, job.item))
+
+    def _settled(self, job: Job) -> None:
+        if job.result is None:
+            if job.waited_for is not None:
+                self._note_wait(job, job.waited_for)
+            job.result = self.result_of(job, job.error) if job.items is None else self._gather(job)
+        if job.flight is not None:
+            assert self.host._cache is not None and job.tool.cache is not None
+            shared = job.result if job.attempts and self.aborted is None else None
+            self.host._cache.land(job.flight, shared, self.now(), job.tool.cache.seconds)
+        if job.error is not None and job.attempts:
+            self._log(logging.WARNING, "call_failed", job, job.error)
+        if (job.error is not None or job.writes or self.keyed) and not job.recorded:
+            self.ledger.settled(job)
+        if self.observed:
+            if self.trace is not None:
+                self.trace.end(job)
+            if self.emit is not None:
+                event = Event("finished", job.position, job.call.id, job.name, job.item, job.result)
+                self.emit(event)
+
+    def _gather(self, job: Job) -> Result:
+        """The result of an `[each]` call, from those of its items."""
+        items = tuple(item.result for item in _leaves(job) if item.result is not None)
+        job.attempts = sum(item.attempts for item in items)
+        result = self.result_of(job, job.error)
+        if job.error is None:
+            result.value = [item.value for item in items]
+            result.json = f"[{','.join(item.json for item in items)}]"
+        result.items = items
+        result.media = tuple(one for item in items for one in item.media)
+        result.started = min((item.started for item in items), default=result.started)
+        return result
+
+    def _log(self, level: int, event: str, job: Job, error: Error) -> None:
+        if log := logger("toolweave", level):
+            log.log(
+                level,
+                event,
+                tool=job.name,
+                batch=self.id,
+                position=job.position,
+                attempt=job.attempts,
+                error=error.code,
+                **(self.trace.ids(job) if self.trace else {}),
+            )
+
+    def _finish(self) -> None:
+        if self.results is not None:
+            return
+        ledger = self._ledger
+        if ledger is not None and ledger.unsaved and not self._saving:
+            self._saving = True
+            self.chore(self._save)
+            return
+        if "timers" in self.__dict__:
+            self.timers.close()
+        results: Any = [job.result for job in self.planner.jobs]
+        self.results = Results(results, self.id)
+        if self._pending:
+            order = attrgetter("position")
+            self.results.pending = tuple(sorted(self._pending, key=order))
+        if ledger is not None:
+            self.results.attachment = ledger.attachment
+        if self.trace is not None:
+            self.results.trace_id = self.trace.id
+            self.trace.finish(self.results)
+        self.done.set()
+        if self.emit is not None:
+            self.emit(self.results)
+
+    async def _save(self) -> None:
+        paused_until = max((request.expires or 0 for request in self._pending), default=None)
+        if not await self.ledger.close(self.planner.jobs, paused_until) and self._pending:
+            self._pending = ()
+            for job in self.planner.jobs:
+                for one in (job, *(job.items or ())):
+                    if one.provisional and isinstance(one, Job) and one.result:
+                        one.result.error = _UNPAUSABLE
+
+
+def _leaves(job: Job) -> Sequence[Job]:
+    items: Any = job.items
+    return [job] if items is None else items

@@ -1,0 +1,33 @@
+"""Log events, without touching the host's logging set-up."""
+
+import logging
+import sys
+from functools import cache
+from typing import Any
+
+logging.getLogger("toolweave").addHandler(logging.NullHandler())
+
+
+def logger(name: str, level: int) -> Any:
+    """A structlog logger, or None if nothing would be written.
+
+    Unconfigured, structlog prints to standard output, so events then go to `logging` as JSON.
+    """
+    structlog = sys.modules.get("structlog")
+    if structlog is not None and structlog.is_configured():
+        return structlog.get_logger(name)
+    return _through_logging(name) if _standard(name).isEnabledFor(level) else None
+
+
+_standard = cache(logging.getLogger)
+
+
+@cache
+def _through_logging(name: str) -> Any:
+    import structlog
+
+    return structlog.wrap_logger(
+        _standard(name),
+        processors=[structlog.processors.JSONRenderer()],
+        wrapper_class=structlog.stdlib.BoundLogger,
+    )

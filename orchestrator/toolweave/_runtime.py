@@ -1,0 +1,195 @@
+"""The few things that the executor asks of asyncio or trio.
+
+Tasks are started natively: an anyio task group costs three times as much per task, more than all
+the rest of a call. On asyncio a tool is therefore cancelled the way asyncio code expects, once,
+so that its `finally` blocks can still await.
+"""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context, copy_context
+from types import TracebackType
+from typing import Any, Protocol, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Scope(Cancellable, Protocol):
+    """A block that `cancel` ends. The cancellation does not pass beyond it."""
+
+    def __enter__(self) -> object: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool: ...
+
+
+class Signal(Protocol):
+    def set(self) -> None: ...
+    async def wait(self) -> object: ...
+
+
+class Runtime:
+    """One event loop.
+
+    Attributes:
+        now: Its clock, which any thread may read.
+    """
+
+    now: Callable[[], float]
+    signal: Callable[[], Signal]
+    scope: Callable[[], Scope]
+    cancelled: type[BaseException]
+    _from_thread: Callable[[Callable[[], object]], object]
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def spawn(self, work: Work, context: Context) -> "asyncio.Task[None] | None":
+        """The caller keeps the task alive, and sees that it ends."""
+        raise NotImplementedError
+
+    def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
+        raise NotImplementedError
+
+    def call(self, action: Callable[[], object]) -> None:
+        """Run `action` on the loop: at once from its own thread, else as soon as it can."""
+        if threading.get_ident() == self._thread:
+            action()
+        else:
+            with suppress(RuntimeError):  # the loop has closed, and the batch with it
+                self._from_thread(action)
+
+    async def outlast(self, signal: Signal) -> None:
+        """Wait however often the task is cancelled. The caller is already unwinding."""
+        with anyio.CancelScope(shield=True):
+            while True:
+                with suppress(asyncio.CancelledError):
+                    await signal.wait()
+                    return
+
+
+class _AsyncioScope:
+    __slots__ = ("_sent", "_task")
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[Any] | None = None
+        self._sent = False
+
+    def __enter__(self) -> None:
+        self._task = asyncio.current_task()
+
+    def cancel(self) -> None:
+        if (task := self._task) is None:
+            return
+        if task is asyncio.current_task():
+            # From inside, the cancellation could land on an await beyond the block.
+            task.get_loop().call_soon(self.cancel)
+        else:
+            self._sent = True
+            task.cancel()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        task, self._task = self._task, None
+        if self._sent and task is not None:
+            while task.uncancel():
+                pass
+            return kind is asyncio.CancelledError
+        return False
+
+
+class AsyncioRuntime(Runtime):
+    signal = asyncio.Event
+    scope = _AsyncioScope
+    cancelled = asyncio.CancelledError
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self.loop = loop
+        self.now = time.monotonic if type(loop).time is asyncio.BaseEventLoop.time else loop.time
+        self._from_thread = loop.call_soon_threadsafe
+
+    def spawn(self, work: Work, context: Context) -> "asyncio.Task[None]":
+        return self.loop.create_task(work(), context=context)
+
+    def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
+        return self.loop.call_later(when - self.now(), action)
+
+
+class _TrioRuntime(Runtime):
+    def __init__(self) -> None:
+        import trio
+
+        super().__init__()
+        self._trio = trio
+        self.signal, self.scope, self.cancelled = trio.Event, trio.CancelScope, trio.Cancelled
+        self._from_thread = trio.lowlevel.current_trio_token().run_sync_soon
+        # Trio offsets its real clock at random, but a limit may be shared with other loops.
+        clock = trio.lowlevel.current_clock()
+        self.now = time.monotonic if type(clock).__name__ == "SystemClock" else clock.current_time
+
+    def spawn(self, work: Work, context: Context) -> None:
+        self._trio.lowlevel.spawn_system_task(work, context=context)
+
+    def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
+        scope = self._trio.CancelScope()
+
+        async def sleep() -> None:
+            with scope:
+                await self._trio.sleep(max(0.0, when - self.now()))
+                if not scope.cancel_called:
+                    action()
+
+        self._trio.lowlevel.spawn_system_task(sleep)
+        return scope
+
+
+_local = threading.local()
+
+
+def current_runtime() -> Runtime:
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        return _TrioRuntime()
+    runtime: AsyncioRuntime | None = getattr(_local, "runtime", None)
+    if runtime is None or runtime.loop is not loop:
+        runtime = _local.runtime = AsyncioRuntime(loop)
+    return runtime
+
+
+class _ThreadLoop:
+    """A thread's loop for blocking calls. It is kept, so clients bound to it stay usable."""
+
+    def __init__(self) -> None:
+        self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.process = os.getpid()
+        weakref.finalize(self, _close, self.runner.get_loop(), self.process)
+
+
+def _close(loop: asyncio.AbstractEventLoop, process: int) -> None:
+    # A forked child shares the parent's selector, and closing the loop would empty it.
+    if process == os.getpid() and not loop.is_running():
+        loop.close()
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    if asyncio._get_running_loop() is not None:
+        coroutine.close()
+        raise RuntimeError("run_sync would block this thread's event loop; use `await run(...)`")
+    kept: _ThreadLoop | None = getattr(_local, "loop", None)
+    if kept is None or kept.process != os.getpid():
+        kept = _local.loop = _ThreadLoop()
+    return kept.runner.run(coroutine, context=copy_context())
