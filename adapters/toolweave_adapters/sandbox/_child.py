@@ -1,0 +1,224 @@
+"""The program that runs in a tool's process: `python _child.py SOCKET_FD`.
+
+The host's messages are pickles, since the child trusts the host. The first sets the process up, and
+each later one gets one reply. A reply is its length and then JSON, since the host does not trust
+the child.
+
+A sandbox starts this for every call, so it imports only what that call needs.
+"""
+
+import importlib
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Coroutine, Iterator, Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from types import CodeType
+from typing import Any, NamedTuple
+
+HEADER = 8
+
+MAIN = "__toolweave_main__"
+"""The host's script is imported under this name, so that its `__main__` block does not run."""
+
+MARK = "__toolweave_child__"
+"""In `sys.modules` of a tool's process only."""
+
+MEDIA = "toolweave:media"
+"""The key of the JSON object that carries a `Media`."""
+
+
+class Module(NamedTuple):
+    """One of the project's modules. A namespace package has no file, and an extension no code."""
+
+    file: str | None
+    folders: list[str] | None
+    code: bytes | None
+
+
+class Finder:
+    """Imports the modules that the host sent, whether or not their files can be seen from here."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, Module] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (module := self.modules.get(name)) is None:
+            return None
+        if module.file is None:
+            spec = ModuleSpec(name, None)
+            spec.submodule_search_locations = module.folders
+            return spec
+        loader = Loader(name, module.file, module.code) if module.code else None
+        return spec_from_file_location(
+            name, module.file, loader=loader, submodule_search_locations=module.folders
+        )
+
+
+class Loader(SourceFileLoader):
+    def __init__(self, name: str, file: str, code: bytes) -> None:
+        super().__init__(name, file)
+        self.code = code
+
+    def get_code(self, fullname: str) -> CodeType:
+        code: CodeType = marshal.loads(self.code)
+        return code
+
+
+def fingerprint(fn: object) -> list[int]:
+    """Tells a function from another of the same name, and from a wrapper around it."""
+    lines = []
+    while fn is not None:
+        lines.append(getattr(getattr(fn, "__code__", None), "co_firstlineno", 0))
+        fn = getattr(fn, "__wrapped__", None)
+    return lines
+
+
+def unwrap(member: Any) -> Any:
+    """The function behind a module's or class's attribute."""
+    if isinstance(member, staticmethod):
+        member = member.__func__
+    core = sys.modules.get("toolweave")
+    return member.fn if core and isinstance(member, core.Tool) else member
+
+
+def fingerprints(owner: object, module: str, prefix: str = "") -> Iterator[tuple[str, list[int]]]:
+    for name, member in list(vars(owner).items()):
+        if isinstance(member, type):
+            if (member.__module__, member.__qualname__) == (module, prefix + name):
+                yield from fingerprints(member, module, f"{prefix}{name}.")
+        # By type: asking a proxy such as flask.request for an attribute can raise.
+        elif callable(member) and not hasattr(type(member), "__getattr__"):
+            yield prefix + name, fingerprint(unwrap(member))
+
+
+def load(name: str) -> object:
+    module = importlib.import_module(name)
+    if name.rpartition(".")[2] == MAIN:
+        # Pickled arguments name their classes as the host knows them.
+        sys.modules["__main__"] = module
+    return module
+
+
+def call(request: dict[str, Any]) -> Any:
+    os.chdir(request["cwd"])
+    member = load(request["module"])
+    for part in request["name"].split("."):
+        member = vars(member)[part]
+    value = unwrap(member)(**pickle.loads(request["arguments"]))
+    if isinstance(value, Coroutine):
+        import anyio
+
+        return anyio.run(lambda: value, backend=request["backend"])
+    return value
+
+
+def encode(value: Any) -> bytes:
+    from pydantic_core import to_json
+
+    def media(unknown: Any) -> Any:
+        import base64
+
+        from toolweave import Media
+
+        if isinstance(unknown, Mapping):
+            return dict(unknown)
+        if not isinstance(unknown, Media):
+            raise TypeError(f"{type(unknown).__name__} has no JSON form")
+        return {MEDIA: [base64.b64encode(unknown.data).decode(), unknown.media_type, unknown.name]}
+
+    return to_json(value, fallback=media)
+
+
+def answer(request: dict[str, Any]) -> bytes:
+    import json
+
+    if "name" not in request:
+        try:
+            module = request["module"]
+            reply: Any = {"value": dict(fingerprints(load(module), module))}
+        except BaseException as error:
+            reply = {"error": {"message": f"{type(error).__name__}: {error}"}}
+        return json.dumps(reply).encode()
+    try:
+        return encode({"value": call(request)})
+    except MemoryError:
+        # Described after the handler, whose traceback still holds whatever filled the memory.
+        reply = {"message": "MemoryError: the tool ran out of memory."}
+    except BaseException as error:
+        reply = describe(error)
+    return json.dumps({"error": reply}).encode()
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """The arguments of the `ToolError` that the same failure would be in the host's process."""
+    from toolweave._errors import as_tool_error
+
+    failure = as_tool_error(error)
+    names = ("code", "retryable", "retry_after", "suggestion")
+    return {"message": str(failure.message)} | {name: getattr(failure, name) for name in names}
+
+
+def confine(limits: dict[str, int], environment: dict[str, str]) -> None:
+    import resource
+
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+    os.environ.update(environment)
+    # The host reads this pipe only to learn why the process could not start.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+
+
+def supervise(channel: int) -> None:
+    """Do for a worker what its namespace does for a sandbox: keep the process tree accountable."""
+    import select
+    import signal
+    import threading
+
+    def end_with_host() -> None:
+        poll = select.poll()
+        poll.register(channel, select.POLLHUP)
+        poll.poll()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_host, daemon=True).start()
+    if sys.platform == "linux":
+        import ctypes
+
+        # Orphans become this process's children, where the host looks for what to kill.
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def serve(channel: int) -> None:
+    sys.modules[MARK] = sys.modules[__name__]
+    # A descendant that held the socket open would hide this process's death from the host.
+    os.set_inheritable(channel, False)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel))
+
+    with open(channel, "rb") as incoming, open(channel, "wb", closefd=False) as outgoing:
+        setup = pickle.load(incoming)
+        if "limits" in setup:
+            confine(setup["limits"], setup["environment"])
+        else:
+            supervise(channel)
+        finder = Finder()
+        sys.meta_path.insert(0, finder)
+        while incoming.peek(1):
+            request = pickle.load(incoming)
+            sys.path[:] = request["path"]
+            finder.modules |= {name: Module(*each) for name, each in request["modules"].items()}
+            reply = answer(request)
+            sys.stdout.flush()
+            outgoing.write(len(reply).to_bytes(HEADER))
+            outgoing.write(reply)
+            outgoing.flush()
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv.pop()))
