@@ -1,0 +1,67 @@
+"""Printing. Text from a user, a model or a tool goes through `text`, `printable` or `print_json`.
+
+The consoles read no markup, so a style is given with `text(..., style)`. Results go to standard
+output, and questions, progress and notes to standard error.
+"""
+
+import json
+import re
+import sys
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7e]+")
+
+
+@cache
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(value: object, *, lines: bool = False) -> str:
+    """Spell out what a terminal would obey or hide: escape codes, direction marks and line ends.
+
+    Args:
+        lines: Keep `\\n`.
+    """
+    raw = str(value)
+    if raw.isprintable():
+        return raw
+    return "".join(
+        char if char.isprintable() or (lines and char == "\n") else ascii(char)[1:-1]
+        for char in raw
+    )
+
+
+def text(value: object, style: str = "", *, lines: bool = False) -> "Text":
+    """Outside text for a console, a table or a progress bar."""
+    from rich.text import Text
+
+    return Text(printable(value, lines=lines), style)
+
+
+def note(message: object, style: str = "") -> None:
+    """A line on standard error. It is never wrapped, so a link or a command can be copied."""
+    console(stderr=True).print(text(message, style, lines=True), soft_wrap=True)
+
+
+def to_json(value: Any, *, indent: int | None = 2) -> str:
+    """JSON that is safe on a terminal and still reads back as the same value."""
+
+    def escape(match: re.Match[str]) -> str:
+        return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in match[0])
+
+    return _BEYOND_ASCII.sub(escape, json.dumps(value, indent=indent, ensure_ascii=False))
+
+
+def print_json(value: Any, *, indent: int | None = 2) -> None:
+    """To standard output, in UTF-8 whatever the locale."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(to_json(value, indent=indent).encode() + b"\n")
+    sys.stdout.buffer.flush()
