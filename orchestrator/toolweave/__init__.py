@@ -1,5 +1,7 @@
 """Run an LLM's batched tool calls as a dependency graph."""
 
+from typing import TYPE_CHECKING
+
 from ._batch import Batch
 from ._calls import Call, Decision, Error, Event, Media, Request, Result, Results, TurnCutOff
 from ._context import Caller, Context
@@ -11,6 +13,18 @@ from ._orchestrator import Orchestrator
 from ._otlp import configure_tracing
 from ._plan import Plan
 from ._tool import Cache, Tool, tool
+
+if TYPE_CHECKING:
+    from ._sqlite import SQLiteJournal
+else:
+
+    def __getattr__(name):
+        if name != "SQLiteJournal":
+            raise AttributeError(f"module 'toolweave' has no attribute '{name}'")
+        from ._sqlite import SQLiteJournal  # only those who use it pay for importing sqlite3
+
+        return SQLiteJournal
+
 
 __all__ = [
     "Batch",
@@ -31,6 +45,7 @@ __all__ = [
     "Request",
     "Result",
     "Results",
+    "SQLiteJournal",
     "Sensitive",
     "Tool",
     "ToolError",

@@ -1,0 +1,309 @@
+"""A journal in one SQLite file.
+
+One thread does all of a journal's I/O, in the order asked. Saves that arrive together share a
+transaction, so many batches share one flush to disk.
+"""
+
+import atexit
+import json
+import math
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from itertools import groupby
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakSet
+
+from . import _locks
+from ._journal import Journal, Record, poll, result_of
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"twjl")
+_VERSION = 1
+_SCHEMA = (
+    "CREATE TABLE batches (id TEXT PRIMARY KEY, saved REAL NOT NULL, paused_until REAL NOT NULL)"
+    " WITHOUT ROWID",
+    "CREATE TABLE entries (batch TEXT NOT NULL, name TEXT NOT NULL, text TEXT NOT NULL,"
+    " PRIMARY KEY (batch, name))",
+    "CREATE TABLE audit (id INTEGER PRIMARY KEY, time REAL NOT NULL, record TEXT NOT NULL)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {_VERSION}",
+)
+_PAGE = 500
+"""Rows read or pruned at a time, so that saves never wait long behind either."""
+_IDLE = 10.0
+"""Seconds without work after which the thread ends."""
+
+
+class _Task(NamedTuple):
+    work: Callable[[], Any]
+    is_save: bool
+    future: "Future[Any]"
+
+
+class SQLiteJournal(Journal):
+    """A durable journal that the processes of one machine can share.
+
+    Args:
+        path: On a local disk. A new file can be read by its owner only.
+        timeout: Seconds to wait for another process's transaction before a save fails.
+
+    Raises:
+        ValueError: The file is not a journal, or is in a newer format.
+        OSError: It cannot be created.
+    """
+
+    durable = True
+
+    def __init__(self, path: str | os.PathLike[str], *, timeout: float = 30.0) -> None:
+        if os.name != "posix":
+            raise NotImplementedError("SQLiteJournal needs POSIX file locks; use RedisJournal")
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError("SQLiteJournal needs a file; MemoryJournal keeps batches in memory")
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self._locks = self.path + "-locks"
+        self._timeout = timeout
+        self._reset()
+        # SQLite gives its side files the mode of this one.
+        with suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        try:
+            self._connect().close()
+        except sqlite3.DatabaseError as error:
+            raise ValueError(f"{self.path} cannot be opened as a journal: {error}") from error
+        with _registry:
+            _journals.add(self)
+
+    async def lock(self, batch_id: str) -> None:
+        await poll(lambda: _locks.take(self._locks, batch_id))
+
+    async def unlock(self, batch_id: str) -> None:
+        # In the thread, behind any save whose caller was cancelled and is no longer waiting.
+        await self._do(lambda: _locks.give_back(self._locks, batch_id))
+
+    async def load(self, batch_id: str) -> dict[str, str]:
+        query = "SELECT name, text FROM entries WHERE batch = ?"
+        return dict(await self._do(lambda: self._db.execute(query, [batch_id]).fetchall()))
+
+    async def save(
+        self,
+        batch_id: str,
+        entries: Mapping[str, str],
+        records: Sequence[str] = (),
+        paused_until: float | None = None,
+    ) -> None:
+        rows, audit = [(batch_id, *entry) for entry in entries.items()], tuple(records)
+
+        def write() -> None:
+            db, batch = self._db, {"id": batch_id, "now": time.time(), "until": paused_until}
+            if rows:
+                db.execute("INSERT OR IGNORE INTO batches VALUES (:id, :now, 0)", batch)
+                db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
+            if rows or paused_until is not None:
+                db.execute(
+                    "UPDATE batches SET saved = :now, paused_until = coalesce(:until, paused_until)"
+                    " WHERE id = :id",
+                    batch,
+                )
+            timed = ((json.loads(record)["time"], record) for record in audit)
+            db.executemany("INSERT INTO audit (time, record) VALUES (?, ?)", timed)
+
+        await self._do(write, is_save=True)
+
+    async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+        query = (
+            "SELECT id, record FROM audit WHERE id > ? AND time >= ? AND time < ?"
+            f" ORDER BY id LIMIT {_PAGE}"
+        )
+        where = [0, since, until]
+        while rows := await self._do(lambda: self._db.execute(query, where).fetchall()):
+            where[0] = rows[-1][0]
+            for _, text in rows:
+                yield json.loads(text)
+
+    async def prune(self, before: float) -> tuple[int, int]:
+        batches = records = 0
+        last: str | None = ""
+
+        def some_batches() -> None:
+            nonlocal batches, last
+            with self._transaction() as db:
+                ids = db.execute(
+                    "SELECT id FROM batches WHERE id > ? AND saved < ? AND paused_until <= ?"
+                    f" ORDER BY id LIMIT {_PAGE}",
+                    [last, before, time.time()],
+                ).fetchall()
+                free = [row for row in ids if _locks.take(self._locks, row[0])]
+                try:
+                    db.executemany("DELETE FROM entries WHERE batch = ?", free)
+                    db.executemany("DELETE FROM batches WHERE id = ?", free)
+                    db.commit()  # before a run can take the lock and load what is about to go
+                finally:
+                    for (id,) in free:
+                        _locks.give_back(self._locks, id)
+            batches, last = batches + len(free), ids[-1][0] if ids else None
+
+        def some_records() -> int:
+            old = f"SELECT id FROM audit WHERE time < ? LIMIT {_PAGE}"
+            return self._db.execute(f"DELETE FROM audit WHERE id IN ({old})", [before]).rowcount
+
+        while last is not None:
+            await self._do(some_batches)
+        while count := await self._do(some_records):
+            records += count
+        return batches, records
+
+    def close(self) -> None:
+        """Close the file, as happens anyway when idle and at exit. The next use opens it again."""
+        with self._in_use:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+
+    def _reset(self) -> None:
+        self._connection: sqlite3.Connection | None = None
+        self._in_use = threading.RLock()
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
+        self._starting = threading.Lock()
+        self._serving = False
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            self.path, self._timeout, isolation_level=None, check_same_thread=False
+        )
+        try:
+            db.execute("PRAGMA synchronous = FULL")  # an intent must outlast a power cut
+            db.execute("PRAGMA secure_delete = ON")
+            if self._is_new(db):
+                # Changing the mode fails at once if another process is at it, whatever the timeout.
+                while not _locks.take(self._locks, ""):
+                    time.sleep(0.005)
+                try:
+                    if self._is_new(db):
+                        db.execute("PRAGMA journal_mode = WAL")
+                        db.executescript(f"BEGIN IMMEDIATE; {'; '.join(_SCHEMA)}; COMMIT")
+                finally:
+                    _locks.give_back(self._locks, "")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _is_new(self, db: sqlite3.Connection) -> bool:
+        with closing(db.cursor()) as cursor:
+            application, version, tables = cursor.execute(
+                "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+                " FROM pragma_application_id, pragma_user_version"
+            ).fetchone()
+        if not application and not tables:
+            return True
+        if application != _APPLICATION_ID:
+            raise ValueError(f"{self.path} is a database of something else, not a journal")
+        if version != _VERSION:
+            raise ValueError(f"{self.path} is a journal in format {version}; upgrade toolweave")
+        return False
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._connection is None:
+            # A new, empty file in its place would let every key run again.
+            os.stat(self.path)
+            self._connection = self._connect()
+        return self._connection
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._db as db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
+
+    async def _do(self, work: Callable[[], T], is_save: bool = False) -> T:
+        task = _Task(work, is_save, Future())
+        with self._starting:
+            if not self._serving:
+                threading.Thread(target=self._serve, name="toolweave-journal", daemon=True).start()
+                self._serving = True
+            self._tasks.put(task)
+        return cast(T, await result_of(task.future))
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                tasks = [self._tasks.get(timeout=_IDLE)]
+            except Empty:
+                self.close()
+                with self._starting:
+                    if self._tasks.empty():
+                        self._serving = False
+                        return
+                continue
+            tasks += [self._tasks.get() for _ in range(self._tasks.qsize())]
+            with self._in_use:
+                for are_saves, group in groupby(tasks, lambda task: task.is_save):
+                    if are_saves:
+                        self._commit(list(group))
+                    else:
+                        for task in group:
+                            try:
+                                task.future.set_result(task.work())
+                            except Exception as error:
+                                task.future.set_exception(error)
+
+    def _commit(self, saves: list[_Task]) -> None:
+        began = False
+        try:
+            with self._transaction():
+                began = True
+                for save in saves:
+                    save.work()
+        except Exception as error:
+            for save in saves:
+                if began and len(saves) > 1:  # one save's fault is not to fail the others
+                    self._commit([save])
+                else:
+                    save.future.set_exception(error)
+        else:
+            for save in saves:
+                save.future.set_result(None)
+
+
+_registry = threading.RLock()
+_journals: WeakSet[SQLiteJournal] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    with _registry:
+        for journal in _journals:
+            journal.close()
+
+
+def _before_fork() -> None:
+    """A child that inherits an open SQLite file believes that it holds its parent's locks."""
+    _registry.acquire()
+    for journal in _journals:
+        journal._in_use.acquire()
+        journal.close()
+
+
+def _after_fork() -> None:
+    for journal in _journals:
+        journal._in_use.release()
+    _registry.release()
+
+
+def _in_child() -> None:
+    global _registry
+    _registry = threading.RLock()
+    for journal in _journals:
+        journal._reset()
+
+
+if os.name == "posix":
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
