@@ -1,0 +1,225 @@
+"""Reviewing tool definitions for what makes a model misuse them.
+
+Every rule reads only what a model would read, and the declarations. A rule should stay quiet when
+in doubt: a finding fails a build.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolweave import Tool
+from toolweave_adapters.sandbox import Sandbox
+
+RULES = (
+    "vague-name",
+    "missing-description",
+    "thin-description",
+    "undescribed-parameter",
+    "wants-enum",
+    "undeclared-effects",
+    "do-anything",
+    "too-many-tools",
+)
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_VAGUE = _set(
+    "action api bar call create data delete do exec execute fetch fn foo func function get go "
+    "handle handler helper info input it main make manage misc my object op operation perform "
+    "process request result run set something stuff task test thing things tool update util utils "
+    "value work"
+)
+_FILLER = _set("a an and by for from function given is it of on or that the this to tool with")
+_CHOICES = _set(
+    "direction level mode operation operator priority severity status unit units visibility"
+)
+_TEXT_KEYWORDS = ("enum", "const", "pattern", "format")
+
+_VALUE = r"""(?:'[^']{1,30}'|"[^"]{1,30}"|`[^`]{1,30}`)"""
+_LISTED = re.compile(
+    rf"""\b(?:one\ of|either)(?:\ the\ following)?:?\ (?:{_VALUE}|[\w-]{{1,30}})(?:,|\ or\ |/|\ ?\|)
+       | \b(?:allowed|valid|possible|supported)\ (?:values|options)\ ?(?::|are\b)
+       | {_VALUE},?\ (?:or|\|)\ {_VALUE}""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_EXAMPLES = re.compile(r"\be\.?g\b|\betc\b|such as|example|for instance|\blike\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """`tool` is None for a finding about the whole set. `parameter` is a dotted path."""
+
+    rule: str
+    tool: str | None
+    parameter: str | None
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Parameter:
+    path: str
+    description: str
+    free_text: bool
+    has_fields: bool
+
+    @property
+    def words(self) -> list[str]:
+        return _words(self.path.rpartition(".")[2]) or [""]
+
+
+def review(tools: Sequence[Tool[..., Any]], *, max_tools: int = 20) -> list[Finding]:
+    findings = [
+        Finding(rule, tool.name, parameter, problem, fix)
+        for tool in tools
+        for check in (_name, _description, _arguments, _effects, _reach)
+        for rule, parameter, problem, fix in check(tool)
+    ]
+    if len(tools) > max_tools:
+        problem = (
+            f"There are {len(tools)} tools, and more than {max_tools} are hard to choose from."
+        )
+        fix = "Merge tools that overlap, or tag them and offer each turn a subset with only=."
+        findings.append(Finding("too-many-tools", None, None, problem, fix))
+    return findings
+
+
+_Found = Iterator[tuple[str, str | None, str, str]]
+
+
+def _name(tool: Tool[..., Any]) -> _Found:
+    if all(word in _VAGUE or word.isdigit() or len(word) == 1 for word in _words(tool.name)):
+        yield (
+            "vague-name",
+            None,
+            "The name does not say what the tool acts on.",
+            "Name the action and its object, as in get_order or refund_payment.",
+        )
+
+
+def _description(tool: Tool[..., Any]) -> _Found:
+    fix = "In the docstring or description=, say what it does, when to use it and what it returns."
+    text = (tool.description or "").strip()
+    named = {word.removesuffix("s") for word in _words(tool.name)}
+    added = [w for w in _words(text) if w not in _FILLER and w.removesuffix("s") not in named]
+    if not text:
+        yield "missing-description", None, "The model has only the name to go by.", fix
+    # By letters too, since some scripts put no spaces between words.
+    elif len(added) < 2 and sum(not letter.isascii() for letter in text) < 8:
+        yield "thin-description", None, "The description adds little to the name.", fix
+
+
+def _arguments(tool: Tool[..., Any]) -> _Found:
+    for parameter in _parameters(tool.schema):
+        text = parameter.description
+        if not text and not parameter.has_fields:
+            yield (
+                "undescribed-parameter",
+                parameter.path,
+                "The model must guess its meaning and form.",
+                "Describe it under Args: in the docstring, or with Field(description=...).",
+            )
+        if not parameter.free_text or _EXAMPLES.search(text):
+            continue
+        fix = 'Type it Literal["a", "b"] or as an Enum, so that another value is refused.'
+        if _LISTED.search(text):
+            problem = "Its description lists the choices, but any string is accepted."
+            yield "wants-enum", parameter.path, problem, fix
+        elif parameter.words[-1] in _CHOICES or parameter.words == ["sort", "order"]:
+            problem = "Its name suggests a few choices, but any string is accepted."
+            yield "wants-enum", parameter.path, problem, fix
+
+
+def _effects(tool: Tool[..., Any]) -> _Found:
+    if not tool.declared:
+        yield (
+            "undeclared-effects",
+            None,
+            "It counts as a write of anything, so other calls cannot run beside it.",
+            "Declare reads=, writes= or read_only=True; reads=[] if it touches nothing shared.",
+        )
+
+
+def _reach(tool: Tool[..., Any]) -> _Found:
+    about = {*_words(tool.name), *_words(tool.description or "")}
+    runs = about & _set("eval evaluate evaluates exec execute executes run runs")
+    language = about & _set("bash javascript program python script shell snippet")
+    fetches = about & _set("browse curl download downloads fetch fetches http request scrape")
+    fetches |= set(_words(tool.name)) & _set("call get load open post read send visit")
+    for parameter in _parameters(tool.schema):
+        if not parameter.free_text:
+            continue
+        last, said = parameter.words[-1], set(_words(parameter.description))
+        if "sql" in parameter.words or (last in ("query", "statement") and "sql" in about | said):
+            problem = "It takes any SQL."
+            fix = "Offer one tool for each query, with typed parameters bound to fixed SQL."
+        elif last in ("url", "uri") and len(parameter.words) == 1 and fetches:
+            problem = "It takes any URL, so it can reach internal hosts or carry data out."
+            fix = "Take an id or a path on a fixed host, or list the hosts in Field(pattern=...)."
+        elif isinstance(tool.options.get("sandbox"), Sandbox):
+            continue
+        elif last in ("argv", "cmd", "command", "commands") or (
+            last in ("code", "script", "source") and runs and (language or last in about)
+        ):
+            problem = "It runs any command or code, with all the rights of the host."
+            fix = "Offer one narrow tool for each job, or confine it with sandbox=Sandbox(...)."
+        else:
+            continue
+        yield "do-anything", parameter.path, problem, fix
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\d+|[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def _parameters(root: Mapping[str, Any]) -> Iterator[_Parameter]:
+    """Every parameter and nested field. A shared definition is visited once."""
+    visited: set[int] = set()
+    queue = [("", form) for form in _forms(root, root)]
+    for prefix, owner in queue:
+        if id(owner) in visited:
+            continue
+        visited.add(id(owner))
+        for name, schema in owner.get("properties", {}).items():
+            forms = _forms(schema, root)
+            objects = [form for form in forms if form.get("properties")]
+            queue += [(f"{prefix}{name}.", form) for form in objects]
+            descriptions = (str(form.get("description", "")).strip() for form in forms)
+            yield _Parameter(
+                prefix + name,
+                next(filter(None, descriptions), ""),
+                any(map(_is_free_text, forms)),
+                bool(objects),
+            )
+
+
+def _forms(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A schema with those that it refers to, chooses among, or is a list of."""
+    forms: dict[int, Mapping[str, Any]] = {}
+    queue = [schema]
+    for form in queue:
+        if not isinstance(form, Mapping) or id(form) in forms:
+            continue
+        forms[id(form)] = form
+        queue += [*form.get("anyOf", ()), *form.get("oneOf", ()), *form.get("allOf", ())]
+        queue.append(form.get("items"))
+        if (reference := str(form.get("$ref"))).startswith("#/"):
+            target: Any = root
+            for key in reference[2:].split("/"):
+                target = target.get(key) if isinstance(target, Mapping) else None
+            queue.append(target)
+    return list(forms.values())
+
+
+def _is_free_text(form: Mapping[str, Any]) -> bool:
+    kind = form.get("type")
+    if "string" not in (kind if isinstance(kind, list) else [kind]):
+        return False
+    # Any URL is still any URL.
+    limits = _TEXT_KEYWORDS[:-1] if form.get("format") in ("uri", "url") else _TEXT_KEYWORDS
+    return not any(keyword in form for keyword in limits)
