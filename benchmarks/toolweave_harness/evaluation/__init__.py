@@ -1,0 +1,1 @@
+"""Scoring a model's tool calls, and the safety of running them."""
