@@ -1,0 +1,11 @@
+"""Use the tools of MCP servers, and offer tools to MCP hosts."""
+
+from .._extras import needs_extra
+
+with needs_extra("mcp"):
+    import mcp  # noqa: F401
+
+from ._client import load_tools
+from ._connect import connect
+
+__all__ = ["connect", "load_tools"]
