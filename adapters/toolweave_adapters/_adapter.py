@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar, Unpack
 
 from toolweave import Orchestrator
-from toolweave._calls import Call, Decisions, Error, Result, Results, TurnCutOff
+from toolweave._calls import Call, Decisions, Error, Media, Result, Results, TurnCutOff
 from toolweave._options import ResumeOptions, RunOptions
 from toolweave._runtime import run_blocking
 
@@ -24,6 +25,8 @@ from ._strict import Dialect, StrictRequest
 from ._turn import Paused, Turn
 
 Answer = tuple[Written, str, Result]
+
+_MEDIA = attrgetter("media")
 
 
 class Adapter(ABC):
@@ -227,7 +230,7 @@ class Adapter(ABC):
                     type(arguments) is self._ARGUMENTS
                     and results
                     and results[part.position - 1].error is None
-                    and (type(arguments) is dict or arguments[:1] == "{")
+                    and (type(arguments) is dict or part.arguments[:1] == "{")
                 ):
                     arguments = (as_text if self._ARGUMENTS is str else as_object)(arguments)
                 blocks.append(self._call(part, arguments))
@@ -245,6 +248,8 @@ class Adapter(ABC):
         texts = render_all(
             results, self._envelope, self._max_result_size, self._max_turn_size, quoted
         )
+        if any(map(_MEDIA, results)):
+            results = self._choose_media(list(results), texts)
         answers = [
             (call, texts[call.position - 1], results[call.position - 1])
             if call.size is None
@@ -253,6 +258,27 @@ class Adapter(ABC):
             if call.position <= count
         ]
         return self._answers(answers) if answers else []
+
+    def _choose_media(self, results: list[Result], texts: list[str]) -> list[Result]:
+        """Keep the media that the provider takes. The model is told of what it will not see."""
+        attached: list[Media] = []
+        for index, result in enumerate(results):
+            before = len(attached)
+            for media in result.media:
+                kind = media.media_type.partition(";")[0].strip().lower()
+                if media.data and self._takes(
+                    media := Media(media.data, kind, media.name), attached
+                ):
+                    attached.append(media)
+            results[index] = replace(result, media=tuple(attached[before:]))
+            missing = len(result.media) - len(results[index].media)
+            if missing and (self._envelope or result.untrusted):
+                texts[index] = f'{texts[index][:-1]},"media_not_attached":{missing}}}'
+        return results
+
+    def _takes(self, media: Media, attached: list[Media]) -> bool:
+        """Whether the provider takes this in a result, beside those already in the turn."""
+        return False
 
     def _join(self, call: Written, texts: list[str], results: Results | list[Result]) -> Answer:
         span = slice(call.position - 1, call.position - 1 + (call.size or 0))

@@ -18,6 +18,7 @@ _EVENTS = ("message_", "content_block_", "ping", "error")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _THINKING = ("thinking", "redacted_thinking")
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_IMAGE_SIZE = 5 * 2**20 * 3 // 4  # 5 MB once it is base64
 
 
 def _cut_off(reason: Any) -> str | None:
@@ -132,13 +133,11 @@ class _Assembler(Assembler):
         self.draft.parts[:] = kept
 
 
-def _media(media: Media) -> Block | None:
+def _media(media: Media) -> Block:
     if media.media_type.startswith("text/"):
         text = media.data.decode(errors="replace")
         source = {"type": "text", "media_type": "text/plain", "data": text}
-        return {"type": "document", "source": source} if text.strip() else None
-    if media.media_type not in (*_IMAGES, "application/pdf"):
-        return None
+        return {"type": "document", "source": source}
     data = base64.b64encode(media.data).decode()
     source = {"type": "base64", "media_type": media.media_type, "data": data}
     return {"type": "image" if media.media_type in _IMAGES else "document", "source": source}
@@ -193,6 +192,8 @@ class AnthropicMessages(Adapter):
         parts: list[Written | Block] = []
         withdrawn = 0
         for block in map(plain, content):
+            if block["type"] in ("function_call", "response.created"):
+                raise TypeError("it is in OpenAI's format")
             if block["type"] == "fallback":  # the calls of a model that went on to decline
                 for part in parts[withdrawn:]:
                     if isinstance(part, Written):
@@ -212,6 +213,13 @@ class AnthropicMessages(Adapter):
             blocks = _without_loose_ends(blocks)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
+    def _takes(self, media: Media, attached: list[Media]) -> bool:
+        if media.media_type in _IMAGES:
+            return len(media.data) <= _IMAGE_SIZE
+        return (
+            media.media_type.startswith(("application/pdf", "text/")) and not media.data.isspace()
+        )
+
     def _answers(self, answers: list[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
@@ -220,8 +228,7 @@ class AnthropicMessages(Adapter):
                 block["is_error"] = True
             # A program on the server that made the call can be given only text.
             elif result.media and field(call.block.get("caller"), "type") in (None, "direct"):
-                media = filter(None, map(_media, result.media))
-                block["content"] = [{"type": "text", "text": text}, *media]
+                block["content"] = [{"type": "text", "text": text}, *map(_media, result.media)]
             if toolset := call.block.get("toolset_name"):
                 block["toolset_name"] = toolset
             blocks.append(block)

@@ -186,6 +186,7 @@ class Assembler(ABC):
             "The arguments are not valid JSON: more text follows the object.",
             suggestion="Send the arguments as one complete JSON object.",
         )
+        written.arguments = None
         self.withdrawn.append(written)
 
     def _spend(self, size: int) -> None:

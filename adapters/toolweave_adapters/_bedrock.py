@@ -33,6 +33,8 @@ _FORMATS = {
     "text/markdown": ("document", "md"),
     "text/plain": ("document", "txt"),
 }
+# How many of a kind one message may hold, and how many bytes each.
+_CAPS = {"image": (20, 3_750_000), "document": (5, 4_500_000), "video": (1, 18_000_000)}
 
 
 def _cut_off(reason: Any) -> str | None:
@@ -210,14 +212,21 @@ class BedrockConverse(Adapter):
             blocks = _without_loose_ends(blocks)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
+    def _takes(self, media: Media, attached: list[Media]) -> bool:
+        if media.media_type not in _FORMATS:
+            return False
+        kind = _FORMATS[media.media_type][0]
+        count, size = _CAPS[kind]
+        alike = sum(_FORMATS[other.media_type][0] == kind for other in attached)
+        return alike < count and len(media.data) <= size
+
     def _answers(self, answers: list[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
             block: Block = {"toolUseId": call.id, "content": [{"text": text}]}
             for media in result.media:
-                if media.media_type in _FORMATS:
-                    name = f"file {zlib.crc32(call.id.encode()):08x}-{len(block['content'])}"
-                    block["content"].append(_media(media, name))
+                name = f"file {zlib.crc32(call.id.encode()):08x}-{len(block['content'])}"
+                block["content"].append(_media(media, name))
             if result.error is not None and self.error_status:
                 block["status"] = "error"
             blocks.append({"toolResult": block})

@@ -139,13 +139,13 @@ class _Assembler(Assembler):
             call = self._by_id.get(id) or (self._calls[-1] if self._calls else None)
         elif id and id != call.written.id and not name:
             call = self._by_id.get(id, call)
-        if call is None or not name:
+        if call is None or not name or not call.written.name:
             return call
         current = call.written
         if call.closed or (id and current.id and id != current.id and not call.begun):
             return None
-        if call.begun:  # the name may come with every fragment, or only after the first
-            same = current.name in (name, "") and (not id or not current.id or id == current.id)
+        if call.begun:  # the name may come with every fragment
+            same = name == current.name and (not id or not current.id or id == current.id)
             return call if same or (name == current.name and fragment[:1] not in "{") else None
         both_known = None not in (self._parameters(current.name), self._parameters(name))
         apart = both_known and name != current.name

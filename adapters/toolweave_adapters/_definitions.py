@@ -10,6 +10,8 @@ from typing import Any
 from toolweave._instructions import INSTRUCTIONS
 from toolweave._tool import AnyTool
 
+from ._shapes import resolve, shape
+
 Schema = dict[str, Any]
 
 REFERENCE = r"^\{\{call:.+\}\}$"
@@ -23,8 +25,8 @@ _HOLD_NAMED = frozenset(
 )
 _NOTES = frozenset({"description", "default", "examples", "deprecated"})
 _NARROW_TEXT = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})
-_SHAPE_LENGTH = 600
-_SHAPE_DEPTH = 5
+_NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "not", "enum")
+_DEFINED = re.compile(r"#/(?:\$defs|definitions)/[^/]+")
 
 
 def describe(tool: AnyTool, *, teach: bool = False) -> str:
@@ -49,29 +51,73 @@ def parameters(tool: AnyTool, *, references: bool = True, strict: bool = False) 
         strict: The provider will enforce the schema, so admit no other text in its place.
     """
 
+    root = _acceptable(tool.schema)
+    if not references:
+        return root
+
+    def widened(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        node = map_children(schema, widened)
+        for name, inner in node.get("properties", {}).items():
+            node["properties"][name] = _or_reference(inner, strict)
+        for keyword in ("items", "additionalProperties"):
+            if keyword in node:
+                node[keyword] = _or_reference(node[keyword], strict)
+        if "prefixItems" in node:
+            node["prefixItems"] = [_or_reference(item, strict) for item in node["prefixItems"]]
+        return node
+
+    schema: Schema = widened(root)
+    schema["properties"] |= {name: root["properties"][name] for name in tool.verbatim}
+    return schema
+
+
+def _acceptable(original: Mapping[str, Any]) -> Schema:
+    """A copy that no provider refuses. It may be looser: calls are checked against the original."""
+    shared: dict[str, str] = {}
+    definitions: Schema = {}
+
     def copy(schema: Any) -> Any:
         if not isinstance(schema, Mapping):
             return schema
         node = map_children(schema, copy)
-        if references:
-            exempt = tool.verbatim if schema is tool.schema else ()
-            for name, inner in node.get("properties", {}).items():
-                if name not in exempt:
-                    node["properties"][name] = _or_reference(inner, strict)
-                else:
-                    node["properties"][name] = _unchanged(schema["properties"][name])
-            for keyword in ("items", "additionalProperties"):
-                if keyword in node:
-                    node[keyword] = _or_reference(node[keyword], strict)
-            if "prefixItems" in node:
-                node["prefixItems"] = [_or_reference(item, strict) for item in node["prefixItems"]]
+        if "array" in node.get("type", ()):
+            node.setdefault("items", {})
+        # A pointer into the middle of the schema would miss once that part has been widened.
+        if (pointer := node.get("$ref", "")).startswith("#/") and not _DEFINED.fullmatch(pointer):
+            if pointer not in shared:
+                name = shared[pointer] = f"shared_{len(shared) + 1}"
+                definitions[name] = copy(resolve(pointer, original) or {})
+            node["$ref"] = f"#/$defs/{shared[pointer]}"
         return node
 
-    return {"type": "object", "properties": {}, **copy(tool.schema)}
+    root: Schema = {"properties": {}, **copy(original), "type": "object"}
+    if definitions:
+        root["$defs"] = root.get("$defs", {}) | definitions
+    if rules := {keyword: root.pop(keyword) for keyword in _NOT_AT_ROOT if keyword in root}:
+        _lift(root, rules)
+    return root
 
 
-def _unchanged(schema: Any) -> Any:
-    return map_children(schema, _unchanged) if isinstance(schema, Mapping) else schema
+def _lift(root: Schema, rules: Schema) -> None:
+    """Name every parameter at the root, and say in words how they may be combined."""
+    own = set(root["properties"])
+    said: Schema = {}
+    for keyword, branches in rules.items():
+        said[keyword] = branches
+        if keyword in _HOLD_MANY:
+            said[keyword] = []
+            for branch in branches:
+                if isinstance(branch, dict) and "$ref" in branch:
+                    branch = resolve(branch["$ref"], root)
+                branch = dict(branch) if isinstance(branch, dict) else {}
+                for name, inner in branch.pop("properties", {}).items():
+                    earlier = root["properties"].setdefault(name, inner)
+                    if name not in own and earlier != inner and isinstance(earlier, dict):
+                        root["properties"][name] = widen(earlier, inner)
+                said[keyword].append({"required": branch.get("required", [])})
+    root["description"] = f"{root.get('description', '')} Must meet: {json.dumps(said)}".strip()
 
 
 def map_children(schema: Mapping[str, Any], change: Callable[[Any], Any]) -> Schema:
@@ -115,59 +161,6 @@ def _takes_any_text(schema: Any) -> bool:
     return "string" in schema.get("type", "string") and any(
         map(_takes_any_text, schema.get("anyOf", [True]))
     )
-
-
-def resolve(pointer: str, root: Mapping[str, Any]) -> Any:
-    """What a local `$ref` points at, or None."""
-    if pointer != "#" and not pointer.startswith("#/"):
-        return None
-    target: Any = root
-    for step in pointer.split("/")[1:]:
-        if not isinstance(target, Mapping):
-            return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    return target
-
-
-def shape(schema: Mapping[str, Any]) -> str:
-    """A schema in brief, such as `{id: integer, tags: [string]}`: enough to write a path."""
-    text = _shape(schema, schema, 1, ())
-    # Depth goes first when it is too long, since a path needs the outer names before the inner.
-    for depth in range(2, _SHAPE_DEPTH + 1):
-        deeper = _shape(schema, schema, depth, ())
-        if len(deeper) > _SHAPE_LENGTH:
-            break
-        text = deeper
-    return text
-
-
-def _shape(schema: Any, root: Mapping[str, Any], depth: int, inside: tuple[str, ...]) -> str:
-    if not isinstance(schema, Mapping):
-        return "any"
-    if isinstance(pointer := schema.get("$ref"), str):
-        if pointer in inside:
-            return "{…}"
-        return _shape(resolve(pointer, root), root, depth, (*inside, pointer))
-    kind = schema.get("type")
-    branches = None if "properties" in schema else schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(kind, list):
-        branches = [{**schema, "type": one} for one in kind]
-    if branches:
-        return "|".join(dict.fromkeys(_shape(one, root, depth, inside) for one in branches))
-    if 0 < len(choices := [schema["const"]] if "const" in schema else schema.get("enum", ())) <= 8:
-        return "|".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    if kind == "array":
-        items = schema.get("prefixItems") or [schema.get("items")]
-        return f"[{', '.join(_shape(item, root, depth, inside) for item in items)}]"
-    fields = schema.get("properties") if kind in ("object", None) else None
-    if not fields and isinstance(values := schema.get("additionalProperties"), Mapping):
-        fields = {"<key>": values}
-    if not fields:
-        return str(kind or "any")
-    if not depth:
-        return "{…}"
-    shown = (f"{name}: {_shape(inner, root, depth - 1, inside)}" for name, inner in fields.items())
-    return f"{{{', '.join(shown)}}}"
 
 
 def portable(name: str) -> str:

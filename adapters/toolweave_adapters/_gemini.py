@@ -182,7 +182,8 @@ class GeminiContent(Adapter):
 
     _INPUT = "a response, its candidate or content"
     _ASSEMBLER = _Assembler
-    _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
+    # Gemini takes `.` and `:` too, but in a reference they would end the tool's name.
+    _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
     _QUOTED = True
 
     def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
@@ -217,6 +218,9 @@ class GeminiContent(Adapter):
         parts = [part for part in blocks if part.get("text") or part.keys() - {"text", "thought"}]
         return [{"role": "model", "parts": parts}] if parts else []
 
+    def _takes(self, media: Media, attached: list[Media]) -> bool:
+        return media.media_type in _MEDIA
+
     def _answers(self, answers: list[Answer]) -> list[Block]:
         parts = []
         for call, text, result in answers:
@@ -224,8 +228,8 @@ class GeminiContent(Adapter):
             value = text if result.untrusted or _FRAGILE.search(text) else _parsed(text)
             key = "output" if result.error is None else "error"
             response = {"id": call.id, "name": call.name, "response": {key: value}}
-            if media := [_media(one) for one in result.media if one.media_type in _MEDIA]:
-                response["parts"] = media
+            if result.media:
+                response["parts"] = list(map(_media, result.media))
             parts.append({"functionResponse": response})
         return [{"role": "user", "parts": parts}]
 

@@ -205,7 +205,8 @@ class Ledger:
 
 def explain(result: Result, refusal: Error) -> None:
     """Give a refused call its real cause, in place of the complaint about its arguments."""
-    if result.error is None or result.error.code not in ("unknown_tool", "permission_denied"):
+    barred = result.error and result.error.code in ("unknown_tool", "permission_denied")
+    if not barred or result.name == _run_batch.NAME:
         result.error, result.value, result.json, result.media = refusal, None, "null", ()
 
 

@@ -24,6 +24,8 @@ def _item(source: Any) -> Block:
     if "async_" in item:  # what a plain `model_dump()` makes of it
         item["async"] = item.pop("async_")
     item.pop("parsed_arguments", None)
+    if item["type"] in ("tool_use", "message_start"):
+        raise TypeError("it is in Anthropic's format")
     return item
 
 
@@ -137,16 +139,14 @@ class _Assembler(Assembler):
         self._spoiled = _flaw(self.draft.parts)
 
 
-def _media(media: Media) -> Block | None:
+def _media(media: Media) -> Block:
     url = f"data:{media.media_type};base64,{base64.b64encode(media.data).decode()}"
     if media.media_type in _IMAGES:
         return {"type": "input_image", "image_url": url}
     if media.media_type.startswith("audio/"):
         return {"type": "input_audio", "audio_url": url}
-    if media.media_type == "application/pdf" or media.media_type.startswith("text/"):
-        name = media.name or f"file{mimetypes.guess_extension(media.media_type) or '.txt'}"
-        return {"type": "input_file", "filename": name, "file_data": url}
-    return None
+    name = media.name or f"file{mimetypes.guess_extension(media.media_type) or '.txt'}"
+    return {"type": "input_file", "filename": name, "file_data": url}
 
 
 class OpenAIResponses(Adapter):
@@ -199,12 +199,15 @@ class OpenAIResponses(Adapter):
                 ids.add(id)
         return blocks
 
+    def _takes(self, media: Media, attached: list[Media]) -> bool:
+        return media.media_type.startswith((*_IMAGES, "application/pdf", "text/", "audio/"))
+
     def _answers(self, answers: list[Answer]) -> list[Block]:
         items = []
         for call, text, result in answers:
             item = {"type": f"{call.block['type']}_output", "call_id": call.id, "output": text}
-            if result.media and (media := list(filter(None, map(_media, result.media)))):
-                item["output"] = [{"type": "input_text", "text": text}, *media]
+            if result.media:
+                item["output"] = [{"type": "input_text", "text": text}, *map(_media, result.media)]
             if "caller" in call.block:
                 item["caller"] = call.block["caller"]
             items.append(item)

@@ -96,6 +96,7 @@ class TurnBatch:
     ) -> None:
         self._adapter = adapter
         self._relay = relay
+        self._unread = stream
         self._turn: Turn | None = None
         self._reader: Reader | None = None
         self._streamed: AsyncGenerator[Call, None] | None = None
@@ -124,6 +125,8 @@ class TurnBatch:
         finally:
             if self._streamed is not None:
                 await self._streamed.aclose()
+            if self._unread is not None:  # cancelled before the first event was asked for
+                await _close(self._unread)
 
     async def __aiter__(self) -> AsyncIterator[ModelEvent | Event]:
         refusals = self._ledger.refusals
@@ -156,7 +159,7 @@ class TurnBatch:
 
     async def _calls(self, reader: Reader, stream: Any) -> AsyncGenerator[Call, None]:
         calls, sent = reader.ledger.calls, 0
-        failure = None
+        self._unread = failure = None
         try:
             async with aclosing(_events(stream)) as events:
                 async for event in events:
@@ -198,11 +201,15 @@ async def _from_async(stream: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         async for event in stream:
             yield event
     finally:
-        # Left open, the model would go on writing, and the host would pay for it.
-        if close := getattr(stream, "aclose", None) or getattr(stream, "close", None):
-            with anyio.move_on_after(_CLOSING_TIME, shield=True):
-                if inspect.isawaitable(closing := close()):
-                    await closing
+        await _close(stream)
+
+
+async def _close(stream: Any) -> None:
+    """Left open, the model would go on writing, and the host would pay for it."""
+    if close := getattr(stream, "aclose", None) or getattr(stream, "close", None):
+        with anyio.move_on_after(_CLOSING_TIME, shield=True):
+            if inspect.isawaitable(closing := close()):
+                await closing
 
 
 async def _from_thread(stream: Iterable[Any]) -> AsyncGenerator[Any, None]:

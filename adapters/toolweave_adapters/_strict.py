@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._definitions import REFERENCE, Schema, map_children, resolve, widen
+from ._definitions import REFERENCE, Schema, map_children, widen
+from ._shapes import resolve
 
 _STRUCTURE = frozenset(
     {"type", "properties", "required", "additionalProperties", "items", "anyOf", "enum", "const"}
@@ -68,7 +69,7 @@ class StrictRequest:
     def admit(self, schema: Schema) -> Schema | None:
         """The strict form of `schema`, or None if it has to go without."""
         try:
-            if schema.keys() & {"anyOf", "oneOf", "$ref"}:
+            if "$ref" in schema:
                 raise _Unfit
             strict: Schema = self._close({"additionalProperties": False, **schema})
             counts = _Census(strict).count(strict) + Counter(tools=1)

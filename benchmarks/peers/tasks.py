@@ -20,11 +20,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from jsonschema_rs import is_valid
+
 from peers.tasks_model import ANSWER, Count, Model, Speeds, VirtualLoop, compact, estimate
 from toolweave import Call, Orchestrator, tool
 from toolweave._tool import AnyTool
 from toolweave_adapters import OpenAIChat
 from toolweave_adapters._definitions import portable
+from toolweave_harness.bfcl import Function
 from toolweave_harness.importers import ImportedPlan, read_bfcl, read_nestful, stand_ins
 
 Script = list[list[Call]]
@@ -48,9 +51,27 @@ class Task:
     tools: Callable[[float, Ran], list[AnyTool]]
 
 
+def admitting_its_gold_calls(function: Function, calls: list[Call]) -> Function:
+    """A few gold calls do not meet their own schema. Those parameters are left open."""
+    properties = dict(function.schema["properties"])
+    required = function.schema.get("required", [])
+    for call in (call for call in calls if call.name == function.name):
+        assert isinstance(call.arguments, dict)
+        required = [name for name in required if name in call.arguments]
+        for name, value in call.arguments.items():
+            known = name in properties
+            if not known or not ("{{call:" in str(value) or is_valid(properties[name], value)):
+                properties[name] = {}
+    return replace(
+        function, schema=function.schema | {"properties": properties, "required": required}
+    )
+
+
 def imported(group: str, plan: ImportedPlan) -> Task:
+    plan.functions = [admitting_its_gold_calls(one, plan.calls) for one in plan.functions]
+
     def tools(latency: float, ran: Ran) -> list[AnyTool]:
-        made = stand_ins(plan, latency=latency, on_call=lambda *call: ran.append(call))
+        made = stand_ins(plan, latency=latency, on_call=lambda n, a: ran.append((portable(n), a)))
         return [tool(one, name=portable(one.name)) for one in made]
 
     calls = [replace(call, name=portable(call.name)) for call in plan.calls]
@@ -106,8 +127,8 @@ def tasks(data: Path) -> Iterator[Task]:
             yield list_then_fetch(count, deep)
 
 
-async def by_level(task: Task) -> Script | None:
-    """The same work with values in place of references, or None if a gold call is invalid."""
+async def by_level(task: Task) -> Script:
+    """The same work with values in place of references."""
     ran: Ran = []
     levels: dict[int, list[Call]] = defaultdict(list)
     loop = asyncio.get_running_loop()
@@ -124,7 +145,8 @@ async def by_level(task: Task) -> Script | None:
 
     orchestrator = Orchestrator(map(timed, task.tools(1.0, ran)))
     results = await orchestrator.run(task.calls)
-    return [levels[n] for n in sorted(levels)] if all(result.ok for result in results) else None
+    assert all(result.ok for result in results), (task.question, list(results))
+    return [levels[n] for n in sorted(levels)]
 
 
 async def ours(
@@ -157,7 +179,7 @@ async def peer(task: Task, model: Model, tools: list[AnyTool]) -> None:
                 prompt.append(part.model_response_str())
             elif isinstance(part, messages.UserPromptPart):
                 prompt.append(str(part.content))
-        calls = [
+        calls: list[messages.ModelResponsePart] = [
             messages.ToolCallPart(call.name, compact(call.arguments), call.id)
             async for call in model.turn(prompt)
         ]
@@ -182,7 +204,7 @@ async def measure(
         model = Model([task.calls] if variant and variant["references"] else levels, speeds, count)
         began = loop.time()
         await (ours(task, model, tools, **variant) if variant else peer(task, model, tools))
-        assert sorted(map(compact, ran)) == expected, (name, task.question)
+        assert sorted(map(compact, ran)) == expected, (name, ran, expected)
         figures[name] = [model.turns, model.read, model.written, loop.time() - began]
     return figures
 
@@ -199,19 +221,16 @@ def teaching_cost(task: Task, count: Count) -> tuple[int, int, int]:
 async def main(data: Path, speeds: Speeds, count: Count) -> None:
     groups: dict[str, list[dict[str, list[float]]]] = defaultdict(list)
     costs: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
-    invalid = 0
     for task in tasks(data):
-        if (levels := await by_level(task)) is None:
-            invalid += 1
-            continue
+        levels = await by_level(task)
         depth = f"{len(levels)} level{'s' * (len(levels) > 1)}"
         groups[f"{task.group}, {depth}"].append(await measure(task, levels, speeds, count))
         costs[task.group.partition(" of ")[0]].append(teaching_cost(task, count))
 
     print(
         f"Simulated: {speeds.first_token} s to the first token, {speeds.reading:,.0f} tokens read "
-        f"and {speeds.writing:.0f} written a second, {speeds.tool} s a tool call. Means per task; "
-        f"{invalid} tasks with an invalid gold call are left out.\n"
+        f"and {speeds.writing:.0f} written a second, {speeds.tool} s a tool call. "
+        "Means per task.\n"
     )
     print("| Tasks | Loop | Turns | Tokens read | Tokens written | Seconds | Speed-up |")
     print("|---|---|--:|--:|--:|--:|--:|")

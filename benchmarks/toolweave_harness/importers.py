@@ -96,8 +96,11 @@ def _records(text: str, file: File) -> list[Record]:
         counted = found.start()
         try:
             _, at = json.JSONDecoder().raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON: {error.msg} (column {error.colno})"
+            raise InputError(cause, file=file, line=error.lineno) from None
         except (ValueError, RecursionError):
-            at = len(text)
+            at = len(text)  # `_decode` names the fault
         records.append(Record(_decode(text[counted:at], file, line), file, line))
     if not records:
         raise InputError("holds no plans or tools", file=file)
@@ -228,7 +231,7 @@ class _Truth(BaseModel):
 
 def _llmcompiler(text: str, file: File, functions: list[Function]) -> list[ImportedPlan]:
     parameters = {one.name: list(one.schema["properties"]) for one in functions}
-    plans = []
+    plans: list[ImportedPlan] = []
     for question, steps in _step_lists(text, file):
         calls: list[Call] = []
         positions: dict[int, int] = {}
