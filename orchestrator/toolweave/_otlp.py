@@ -1,21 +1,24 @@
-"""Sends traces to a collector, for hosts that have not set OpenTelemetry up themselves."""
+"""Sets OpenTelemetry up, for hosts that have not done so themselves."""
 
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
 
-def configure_tracing() -> "TracerProvider":
-    """Export spans over OTLP/HTTP as the standard `OTEL_*` variables say, and make that global."""
-    from opentelemetry import trace
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+def configure_tracing(*, service_name: str | None = None) -> "TracerProvider":
+    """Export spans as the standard `OTEL_*` variables say, and make that the global provider.
 
-    provider = TracerProvider()
-    if os.environ.get("OTEL_TRACES_EXPORTER") != "none":
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
-    return provider
+    With none of them set, spans go over OTLP/HTTP to `localhost:4318`. Metrics are exported too if
+    the variables name an endpoint or an exporter for them. A global provider that is already set
+    is left as it is, and returned.
+
+    Args:
+        service_name: Used unless the variables give one.
+
+    Raises:
+        ValueError: The variables ask for an exporter that is not installed.
+    """
+    from ._export import install
+
+    return install(service_name)

@@ -1,143 +1,118 @@
-"""A batch's spans. While no tracer provider is set, none of this runs or is even imported."""
+"""What a batch tells OpenTelemetry. While no provider is set, none of that is even imported."""
 
+import logging
 import sys
-from functools import lru_cache
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_json
-
 from ._calls import Error, Results
-from ._edges import Edges
 from ._job import Job
-from ._plan import reason
+from ._log import logger
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span, Tracer
-
     from ._executor import Run
-
-_ALWAYS = {f"toolweave.wait.{cause}": 0.0 for cause in ("data", "claims", "rate", "approval")}
-_MAX_LINKS = 128  # the SDK drops any more
-_MAX_CONTENT = 16_384
+    from ._metrics import Metrics
+    from ._spans import Spans
 
 
 def trace_for(run: "Run") -> "Trace | None":
-    provider = run.host.tracer_provider
-    if provider is None:
-        api = sys.modules.get("opentelemetry.trace")
-        if api is None or isinstance(
-            provider := api.get_tracer_provider(), api.ProxyTracerProvider
-        ):
+    traces = _provider(run.host.tracer_provider, "opentelemetry.trace", "get_tracer_provider")
+    meters = _provider(run.host.meter_provider, "opentelemetry.metrics", "get_meter_provider")
+    return None if traces is None and meters is None else Trace(run, traces, meters)
+
+
+def _provider(given: Any, api: str, getter: str) -> Any:
+    """The host's provider or else the global one, unless it is one of the API's own stand-ins."""
+    if given is None:
+        if api not in sys.modules or (get := getattr(sys.modules[api], getter, None)) is None:
             return None
-    return Trace(run, _tracer(provider))
+        given = get()
+    return None if type(given).__module__.startswith(api) else given
 
 
-@lru_cache(maxsize=8)
-def _tracer(provider: Any) -> "Tracer":
-    tracer: Tracer = provider.get_tracer("toolweave")
-    return tracer
+@lru_cache(maxsize=16)
+def _spans_of(provider: Any) -> "Callable[[Run], Spans]":
+    from ._spans import Spans
+
+    return partial(Spans, provider.get_tracer("toolweave"))
+
+
+@lru_cache(maxsize=16)
+def _metrics_of(provider: Any) -> "Metrics":
+    from ._metrics import Metrics
+
+    return Metrics(provider.get_meter("toolweave"))
 
 
 class Trace:
-    def __init__(self, run: "Run", tracer: "Tracer") -> None:
-        from opentelemetry import context, trace
+    """Passes a batch's events to its spans and to the metrics.
 
-        self._api, self._attach = trace, context.attach
+    Span processors and samplers are the host's code. If one raises, the batch goes on.
+
+    Attributes:
+        id: The trace's id, as 32 hex digits.
+    """
+
+    id: str | None = None
+    _spans: "Spans | None" = None
+    _recording: "Spans | None" = None
+
+    def __init__(self, run: "Run", traces: Any, meters: Any) -> None:
         self._run = run
-        self._tracer = tracer
-        self._span = tracer.start_span("execute_batch")
-        self._context = trace.set_span_in_context(self._span)
-        run.context.run(context.attach, self._context)
-        self._recording = self._span.is_recording()
-        ids = self._span.get_span_context()
-        self.id = f"{ids.trace_id:032x}" if ids.is_valid else None
-        self._edges = Edges()
-        self._last: Job | None = None
+        self._began = time.time()
+        self._metrics = None if meters is None else _metrics_of(meters)
+        if traces is not None:
+            try:
+                self._spans = spans = _spans_of(traces)(run)
+            except Exception as error:
+                self._complain(error)
+            else:
+                self.id = spans.trace_id
+                self._recording = spans if spans.recording else None
 
     def ids(self, job: Job) -> dict[str, str | None]:
-        span = job.span or self._span
-        return {"trace_id": self.id, "span_id": f"{span.get_span_context().span_id:016x}"}
+        """What ties a log event to the job's span, or to the batch's if the job has not started."""
+        if self._spans is None or self.id is None:
+            return {}
+        return {"trace_id": self.id, "span_id": self._spans.span_id(job)}
 
     def enter(self, job: Job) -> None:
         """An attempt is about to call the tool, in a context of its own."""
-        if self._recording:
-            span = job.span or self._start(job)
-            self._attach(self._api.set_span_in_context(span, self._context))
+        if self._metrics is not None:
+            self._metrics.enter(job)
+        if self._recording is not None:
+            try:
+                self._recording.enter(job)
+            except Exception as error:
+                self._complain(error)
 
     def retry(self, job: Job, error: Error, delay: float) -> None:
-        if job.span is not None:
-            facts = {"toolweave.attempt": job.attempts, "toolweave.backoff": delay}
-            job.span.add_event("retry", {"error.type": error.code, **facts})
+        if self._metrics is not None:
+            self._metrics.retry(job, error)
+        if self._recording is not None:
+            self._recording.retry(job, error, delay)
 
     def end(self, job: Job) -> None:
-        if not self._recording:
-            return
-        result, run = job.result, self._run
-        assert result is not None
-        span = job.span or self._start(job)
-        self._last = job
-        if job.attempts != 1:
-            span.set_attribute("toolweave.attempts", job.attempts)
-        for cause, seconds in (job.waited or {}).items():
-            span.set_attribute(f"toolweave.wait.{cause}", seconds)
-        if run.host.record_content:
-            arguments = run.secrets.resolved(job) or run.secrets.written(job, run.host._has_secrets)
-            span.set_attribute("gen_ai.tool.call.arguments", _content(arguments))
-            if result.ok:
-                span.set_attribute("gen_ai.tool.call.result", _content(run.secrets.value(job)))
-        if result.error is not None:
-            span.set_attribute("error.type", result.error.code)
-            text = result.error.message if run.host.record_content else None
-            span.set_status(self._api.StatusCode.ERROR, text)
-        span.end()
+        """The job has its result."""
+        assert job.result is not None
+        # An earlier run of this batch gave this answer, and has reported it.
+        replayed = self._run.keyed and job.outcome is None and job.result.timestamp < self._began
+        if self._metrics is not None and not replayed:
+            self._metrics.end(job, self._spans and self._spans.context)
+        if self._recording is not None:
+            self._recording.end(job, replayed)
 
     def finish(self, results: Results) -> None:
-        path: list[str] = []
-        job: Any = self._last
-        while job is not None and len(path) < 1000:
-            path.append(f"{job.place} {job.name if hasattr(job, 'tool') else 'unknown'}")
-            job = job.after
-        self._span.set_attributes(
-            {
-                "toolweave.batch.id": results.id,
-                "toolweave.batch.calls": len(results),
-                "toolweave.batch.failed": sum(not result.ok for result in results),
-                "toolweave.critical_path": " > ".join(reversed(path)),
-            }
-        )
-        self._span.end()
+        if self._metrics is not None:
+            self._metrics.finish(self._run, self._spans and self._spans.context)
+        if self._recording is not None:
+            try:
+                self._recording.finish(results)
+            except Exception as error:
+                self._complain(error)
 
-    def _start(self, job: Job) -> "Span":
-        # What a model wrote for a name is unbounded, and names are indexed.
-        name = job.name if hasattr(job, "tool") else "unknown"
-        attributes: dict[str, Any] = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": name,
-            "gen_ai.tool.type": "function",
-            "toolweave.position": job.position,
-            **_ALWAYS,
-        }
-        if job.call.id:
-            attributes["gen_ai.tool.call.id"] = str(job.call.id)[:256]
-        if hasattr(job, "tool") and job.tool.description:
-            attributes["gen_ai.tool.description"] = job.tool.description
-        if job.item is not None:
-            attributes["toolweave.item"] = job.item
-        job.span = self._tracer.start_span(
-            f"execute_tool {name}", self._context, attributes=attributes, links=self._links(job)
-        )
-        return job.span
-
-    def _links(self, job: Job) -> list[Any]:
-        links = []
-        for edge in self._edges.add(job)[-_MAX_LINKS:]:
-            if edge.source.span is not None:
-                facts = {"toolweave.edge": edge.kind}
-                if self._run.host.record_content:  # keys are made of arguments
-                    facts["toolweave.reason"] = self._run.secrets.scrub(reason(edge, job))
-                links.append(self._api.Link(edge.source.span.get_span_context(), facts))
-        return links
-
-
-def _content(value: Any) -> str:
-    return to_json(value).decode()[:_MAX_CONTENT]
+    def _complain(self, error: Exception) -> None:
+        if log := logger("toolweave", logging.ERROR):
+            log.error("tracing_failed", error=type(error).__name__, trace_id=self.id)

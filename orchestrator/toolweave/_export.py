@@ -1,0 +1,140 @@
+"""The providers behind `configure_tracing`.
+
+The SDK waits up to half a minute for a collector that is down, at every exit, and its `force_flush`
+neither keeps to a timeout nor says whether anything arrived. These providers do both.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+_PATIENCE = 2.0
+"""Seconds to wait for a collector that is taking nothing."""
+
+_QUEUE = 16_384
+"""A batch hands over all its spans at once, and the SDK's 2,048 would not hold the largest."""
+
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+def install(service_name: str | None) -> TracerProvider:
+    current = trace.get_tracer_provider()
+    if isinstance(current, TracerProvider):
+        return current
+    if not isinstance(current, trace.ProxyTracerProvider):
+        raise RuntimeError(f"the global tracer provider is already a {type(current).__name__}")
+    resource = Resource.create()
+    if service_name and str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+        resource = resource.merge(Resource({SERVICE_NAME: service_name}))
+    # Jaeger, which is what usually listens at the default address, takes no metrics.
+    addressed = _setting("EXPORTER_OTLP_METRICS_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
+    unmetered = type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__)
+    meter_exporters = _exporters("metrics", "otlp" if addressed else "none") if unmetered else []
+    provider = _Provider(resource, _exporters("traces", "otlp"), meter_exporters)
+    trace.set_tracer_provider(provider)
+    if provider.meters is not None:
+        metrics.set_meter_provider(provider.meters)
+    return provider
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+
+
+def _exporters(signal: str, default: str) -> list[Any]:
+    found = []
+    for name in map(str.strip, (_setting(f"{signal}_EXPORTER") or default).split(",")):
+        if name == "otlp":
+            own = _setting(f"EXPORTER_OTLP_{signal}_PROTOCOL")
+            protocol = own or _setting("EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+            if protocol not in _PROTOCOLS:
+                raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, not {protocol}")
+            name = _PROTOCOLS[protocol]
+        if name != "none":
+            points = entry_points(group=f"opentelemetry_{signal}_exporter", name=name)
+            if not points:
+                raise ValueError(
+                    f"the OTEL_* variables ask for the {signal} exporter '{name}', which is not"
+                    f" installed; it may be in opentelemetry-exporter-{name.replace('_', '-')}"
+                )
+            found.append(points[name].load()())
+    return found
+
+
+class _Counted(SpanExporter):
+    def __init__(self, inner: SpanExporter) -> None:
+        self._inner = inner
+        self.delivered = self.lost = 0
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = SpanExportResult.FAILURE
+        try:
+            result = self._inner.export(spans)
+            return result
+        finally:
+            if result is SpanExportResult.SUCCESS:
+                self.delivered += len(spans)
+            else:
+                self.lost += len(spans)
+
+    def shutdown(self) -> None:
+        self._inner.shutdown()
+
+
+class _Provider(TracerProvider):
+    meters: MeterProvider | None = None
+
+    def __init__(self, resource: Resource, for_spans: list[Any], for_metrics: list[Any]) -> None:
+        super().__init__(resource=resource)
+        self._exporters = [_Counted(exporter) for exporter in for_spans]
+        self._lost = 0
+        self._stuck: threading.Thread | None = None
+        for exporter in self._exporters:
+            size = None if _setting("BSP_MAX_QUEUE_SIZE") else _QUEUE
+            self.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=size))
+        if for_metrics:
+            readers = [PeriodicExportingMetricReader(exporter) for exporter in for_metrics]
+            self.meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Whether every span that ended since the last flush was delivered."""
+        done = self._wait_for([super().force_flush], timeout_millis / 1000)
+        before, self._lost = self._lost, sum(exporter.lost for exporter in self._exporters)
+        return done and before == self._lost
+
+    def shutdown(self) -> None:
+        work: list[Callable[[], object]] = [super().shutdown]
+        if self.meters is not None:
+            work.append(self.meters.shutdown)
+        given_up = self._stuck is not None and self._stuck.is_alive()
+        self._wait_for(work, 0 if given_up else 30)
+
+    def _wait_for(self, work: list[Callable[[], object]], seconds: float) -> bool:
+        """Do the work in threads that cannot hold up an exit, and wait while spans are arriving."""
+        deadline = time.monotonic() + seconds
+        threads = [threading.Thread(target=one, daemon=True) for one in work]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                before, left = self._delivered(), deadline - time.monotonic()
+                thread.join(max(0, min(_PATIENCE, left)))
+                if thread.is_alive() and left <= _PATIENCE:
+                    return False
+                if thread.is_alive() and self._delivered() == before:
+                    self._stuck = thread
+                    return False
+        return True
+
+    def _delivered(self) -> int:
+        return sum(exporter.delivered for exporter in self._exporters)
