@@ -8,6 +8,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property, partial
 from operator import attrgetter
@@ -493,6 +494,9 @@ class Run:
             self.results.trace_id = self.trace.id
             self.trace.finish(self.results)
         self.done.set()
+        for observer in self.host.observers:
+            with suppress(Exception):  # watching a batch must not harm it
+                observer(self)
         if self.emit is not None:
             self.emit(self.results)
 

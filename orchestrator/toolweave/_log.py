@@ -5,8 +5,6 @@ import sys
 from functools import cache
 from typing import Any
 
-logging.getLogger("toolweave").addHandler(logging.NullHandler())
-
 
 def logger(name: str, level: int) -> Any:
     """A structlog logger, or None if nothing would be written.
@@ -16,7 +14,10 @@ def logger(name: str, level: int) -> Any:
     structlog = sys.modules.get("structlog")
     if structlog is not None and structlog.is_configured():
         return structlog.get_logger(name)
-    return _through_logging(name) if _standard(name).isEnabledFor(level) else None
+    standard = _standard(name)
+    # With no handler `logging` prints warnings itself, and a failed call is the model's business.
+    heard = standard.isEnabledFor(level) and (level >= logging.ERROR or standard.hasHandlers())
+    return _through_logging(name) if heard else None
 
 
 _standard = cache(logging.getLogger)

@@ -100,6 +100,8 @@ class Orchestrator:
         self.coordinator = coordinator
         self.tracer_provider, self.meter_provider = tracer_provider, meter_provider
         self.record_content = record_content
+        self.observers: list[Callable[[Run], None]] = []
+        """Each is shown every finished run. The harness's recorder is one."""
         self._table: ClaimTable[Ticket] = ClaimTable()
         self._slot = [Need(Capacity(concurrency=concurrency), None, 1)] if concurrency else []
         self._thread = [Need(Capacity(concurrency=self.threads), None, 1)]

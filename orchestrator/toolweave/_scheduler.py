@@ -264,11 +264,10 @@ class Scheduler:
             return ()
         step.state = GONE
         if step.error is not None:
-            root = (step.cause or step).error
             if step.provisional:
                 self._mark("paused", step, step.claims)
-            elif step.writes and root is not None:
-                self._mark("denied" if root.code == "denied" else "failed", step, _effects(step))
+            elif step.writes:
+                self._mark("denied" if _denied(step) else "failed", step, _effects(step))
         return self._table.remove(step.order)
 
     def _mark(self, kind: str, step: Step, claims: Sequence[Claim]) -> None:
@@ -310,7 +309,7 @@ class Scheduler:
         """On `BIND`, after `narrow`: answers the step if a value that it uses will not come."""
         lacking = [source for source in step.sources if source.error is not None]
         if lacking:
-            self._skip(step, max(lacking, key=lambda source: source.provisional), "It uses")
+            self._skip(step, max(lacking, key=_gravity), "It uses")
             step.state = WAITING
             self._advance([step], step.after)
         return bool(lacking)
@@ -335,7 +334,7 @@ class Scheduler:
         if not failed:
             self._settle(parent, None)
             return
-        first, error = max(failed, key=lambda pair: pair[0].provisional)
+        first, error = max(failed, key=lambda pair: _gravity(pair[0]))
         parent.provisional = first.provisional
         indexes = listing(item.item for item, _ in failed)
         message = (
@@ -347,6 +346,16 @@ class Scheduler:
 
 
 _FATES = {"needs_approval": "is waiting for approval", "denied": "was denied"}
+
+
+def _denied(step: Step) -> bool:
+    root = (step.cause or step).error
+    return root is not None and root.code == "denied"
+
+
+def _gravity(step: Step) -> tuple[bool, bool]:
+    """Among several unsuccessful steps, a pause leaves all open, and a failure beats a denial."""
+    return step.provisional, not _denied(step)
 
 
 def _effects(step: Step) -> list[Claim]:
