@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,7 @@ from ._gate import GATE, MAX_PAUSE, PATIENCE
 from ._job import Job
 from ._json import dump_value
 from ._limit import NEVER, Need
-from ._runtime import Scope
+from ._runtime import AsyncioRuntime, Scope
 from ._threads import ThreadCall
 from ._ticket import ENDED, GRANTED, WAITING, Ticket
 
@@ -38,6 +37,7 @@ _LOST = Error(
     "outcome_unknown", "Its hold on what it touches was lost while it ran.", False, _CHECK
 )
 _UNLEASED = Error("resource_busy", "Not run: its hold on what it touches was lost.", True)
+_NEEDS_ASYNCIO = Error("tool_error", "Not run: its limit is an AsyncLimiter, which needs asyncio.")
 _SUPERSEDED = Error("cancelled", "Another attempt finished first.")
 _NOTHING: Any = object()
 
@@ -65,6 +65,7 @@ class Attempt(Ticket):
     _retry_after: float | None = None
     _remote: tuple[Sequence[Claim], Sequence[Need]]
     _lease: Lease | None = None
+    _healthy: bool | None = None
 
     def __init__(self, run: "Run", job: Job) -> None:
         self.batch = self._run = run
@@ -89,7 +90,9 @@ class Attempt(Ticket):
         if run.host.coordinator is not None:
             self._remote = self.claims, [need for need in self.needs if need.limit.name]
             self.claims, self.needs = (), [need for need in self.needs if not need.limit.name]
-        if self.claims or self.needs:
+        if self.job.tool.asyncio_only and not isinstance(run.runtime, AsyncioRuntime):
+            self._conclude(_NEEDS_ASYNCIO)
+        elif self.claims or self.needs:
             for ticket in GATE.request(self, run.now()):
                 ticket.notice()
         else:
@@ -152,6 +155,8 @@ class Attempt(Ticket):
         except BaseException as error:  # even `SystemExit` is to harm only this call
             failure = error
         self._over = True
+        if self._lease is not None and not self._lease.valid:
+            self.stopped = self.stopped or _LOST
         if value is _NOTHING:
             await self._failed(failure)
             return
@@ -165,7 +170,7 @@ class Attempt(Ticket):
                 message = f"It ran, but its value cannot be sent as JSON: {self._text(error)}"
                 advice = "Do not call it again: it took effect." if job.writes else None
                 job.outcome = run.result_of(job, Error("tool_error", message, False, advice))
-        if self.needs:
+        if self.needs or self._lease:
             self._report(healthy=True)
         if len(job.live) > 1:
             for other in job.live:
@@ -185,12 +190,16 @@ class Attempt(Ticket):
                 above = above.parent
             lost = partial(run.runtime.call, partial(self.stop, _LOST))
             with self._scope:
-                self._lease = await run.host.coordinator.acquire(*self._remote, leases, lost)
+                self._lease = await run.host.coordinator.acquire(
+                    *self._remote, leases, lost, run.id, job.priority
+                )
                 for cause, seconds in self._lease.waited.items():
                     job.note_wait(cause, seconds)
             self._scope = run.runtime.scope()
         if job.writes and not job.intended and self.stopped is None:
             await run.ledger.intend(job)
+        if self._lease is not None and not self._lease.valid:
+            self.stopped = self.stopped or _LOST
 
     def _begin(self) -> dict[str, Any]:
         run, job = self._run, self.job
@@ -200,6 +209,8 @@ class Attempt(Ticket):
         if self.needs or self.waited:
             self._stamp(now)
             self._note_waits()
+        if self._lease is not None and tool.is_async:
+            self._lease.begin()
         if job.started is None:
             job.started = now
             if run.observed:
@@ -215,7 +226,7 @@ class Attempt(Ticket):
         arguments = job.arguments
         # A tool may change what it is given, which its record and its next attempt must not see.
         if job.writes:
-            arguments = {k: v if type(v) is str else deepcopy(v) for k, v in arguments.items()}
+            arguments = job.copy_arguments()
         elif job.attempts > 1:
             arguments = tool.signature.validate(job.given)
         if tool.signature.context is not None:
@@ -255,6 +266,8 @@ class Attempt(Ticket):
         def work() -> Any:
             if self.starts:  # a thread may begin well after it was asked for
                 self._stamp(self._run.now())
+            if self._lease is not None:
+                self._lease.begin()
             return tool.run(**arguments)
 
         lender = self._thread_lender() if tool.thread and self.parent else None
@@ -336,6 +349,7 @@ class Attempt(Ticket):
     def _report(self, *, healthy: bool) -> None:
         assert self.began is not None
         tool, now = self.job.tool, self._run.now()
+        self._healthy = healthy
         if healthy:
             seconds = now - self.began
             tool.latency += (seconds - tool.latency) / 8 if tool.latency else seconds
@@ -356,6 +370,8 @@ class Attempt(Ticket):
         job.live = () if len(job.live) == 1 else [one for one in job.live if one is not self]
         if self._left_running:
             notify(GATE.abandon(self, run.now()))
+            if self._lease is not None:
+                self._lease.abandon()
         elif not self.slots:
             self._release()
         if self.waited:
@@ -371,7 +387,7 @@ class Attempt(Ticket):
         if self.job.writes and run.host._cache is not None and self.began is not None:
             run.host._cache.invalidate(self.job.keys)
         if self._lease is not None:
-            self._lease.release(self._retry_after)
+            self._lease.release(self._retry_after, self._healthy)
         if self.claims or self.needs:
             for ticket in GATE.release(self, run.now()):
                 ticket.notice()

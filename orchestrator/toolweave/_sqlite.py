@@ -12,14 +12,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
 from . import _locks
+from ._clerk import Clerk, Task
 from ._journal import Journal, Record, poll, result_of
 
 T = TypeVar("T")
@@ -41,10 +40,9 @@ _IDLE = 10.0
 """Seconds without work after which the thread ends."""
 
 
-class _Task(NamedTuple):
-    work: Callable[[], Any]
+class _Work(NamedTuple):
+    do: Callable[[], Any]
     is_save: bool
-    future: "Future[Any]"
 
 
 class SQLiteJournal(Journal):
@@ -169,9 +167,7 @@ class SQLiteJournal(Journal):
     def _reset(self) -> None:
         self._connection: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
-        self._tasks: SimpleQueue[_Task] = SimpleQueue()
-        self._starting = threading.Lock()
-        self._serving = False
+        self._clerk = Clerk(self._serve, self._rest, _IDLE)
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(
@@ -224,53 +220,40 @@ class SQLiteJournal(Journal):
             yield db
 
     async def _do(self, work: Callable[[], T], is_save: bool = False) -> T:
-        task = _Task(work, is_save, Future())
-        with self._starting:
-            if not self._serving:
-                threading.Thread(target=self._serve, name="toolweave-journal", daemon=True).start()
-                self._serving = True
-            self._tasks.put(task)
-        return cast(T, await result_of(task.future))
+        return cast(T, await result_of(self._clerk.submit(_Work(work, is_save))))
 
-    def _serve(self) -> None:
-        while True:
-            try:
-                tasks = [self._tasks.get(timeout=_IDLE)]
-            except Empty:
-                self.close()
-                with self._starting:
-                    if self._tasks.empty():
-                        self._serving = False
-                        return
-                continue
-            tasks += [self._tasks.get() for _ in range(self._tasks.qsize())]
-            with self._in_use:
-                for are_saves, group in groupby(tasks, lambda task: task.is_save):
-                    if are_saves:
-                        self._commit(list(group))
-                    else:
-                        for task in group:
-                            try:
-                                task.future.set_result(task.work())
-                            except Exception as error:
-                                task.future.set_exception(error)
+    def _rest(self) -> bool:
+        self.close()
+        return True
 
-    def _commit(self, saves: list[_Task]) -> None:
+    def _serve(self, tasks: list[Task[_Work]]) -> None:
+        with self._in_use:
+            for are_saves, group in groupby(tasks, lambda task: task[0].is_save):
+                if are_saves:
+                    self._commit(list(group))
+                    continue
+                for work, future in group:
+                    try:
+                        future.set_result(work.do())
+                    except Exception as error:
+                        future.set_exception(error)
+
+    def _commit(self, saves: list[Task[_Work]]) -> None:
         began = False
         try:
             with self._transaction():
                 began = True
-                for save in saves:
-                    save.work()
+                for work, _ in saves:
+                    work.do()
         except Exception as error:
-            for save in saves:
+            for work, future in saves:
                 if began and len(saves) > 1:  # one save's fault is not to fail the others
-                    self._commit([save])
+                    self._commit([(work, future)])
                 else:
-                    save.future.set_exception(error)
+                    future.set_exception(error)
         else:
-            for save in saves:
-                save.future.set_result(None)
+            for _, future in saves:
+                future.set_result(None)
 
 
 _registry = threading.RLock()

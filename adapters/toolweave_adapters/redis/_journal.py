@@ -1,0 +1,235 @@
+"""A journal on Redis.
+
+| Key | Holds |
+|---|---|
+| `format` | The version of this layout |
+| `batch:ID` | A hash of the batch's entries, and of `.owner`, `.until` and `.paused` |
+| `saved` | Batch ids, by when each was last saved |
+| `audit` | A stream of records |
+
+A batch's lock is a lease. Its owner may outlive it, so each save checks that nobody has taken the
+batch over: a run that has lost its lock records no intent, and so starts no write.
+"""
+
+import json
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import anyio
+import redis
+
+from toolweave._clerk import Clerk, Task
+from toolweave._journal import Journal, Record, poll, result_of
+from toolweave._limit import require_positive
+
+from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction
+
+Command = Sequence[Any]
+
+_VERSION = "1"
+_PAGE = 500
+
+# Every script's KEYS are a batch, `saved` and `audit`. Its ARGV begin with the batch's id, the
+# owner or "", and the caller's time.
+_HEAD = """
+local batch, saved, audit = unpack(KEYS)
+local id, owner, time = ARGV[1], ARGV[2], ARGV[3]
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+local function number(field) return tonumber(redis.call('HGET', batch, field)) or 0 end
+local owns = redis.call('HGET', batch, '.owner') == owner
+"""
+_LOCK = """
+if not owns and number('.until') > now then return 0 end
+redis.call('HSET', batch, '.owner', owner, '.until', now + ARGV[4])
+redis.call('ZADD', saved, 'NX', time, id)
+return 1
+"""
+_RENEW = "if owns then redis.call('HSET', batch, '.until', now + ARGV[4]) end"
+_UNLOCK = """
+if owns then redis.call('HDEL', batch, '.owner', '.until') end
+if redis.call('EXISTS', batch) == 0 then redis.call('ZREM', saved, id) end
+"""
+_SAVE = """
+if owner ~= '' and not owns then return redis.error_reply('the lock on the batch was lost') end
+local paused, last_entry = ARGV[4], 5 + 2 * ARGV[5]
+for i = 6, last_entry, 2 do redis.call('HSET', batch, ARGV[i], ARGV[i + 1]) end
+if last_entry > 5 or (paused ~= '' and redis.call('EXISTS', batch) == 1) then
+  redis.call('ZADD', saved, time, id)
+  if tonumber(paused) == 0 then
+    redis.call('HDEL', batch, '.paused')
+  elseif paused ~= '' then
+    redis.call('HSET', batch, '.paused', paused)
+  end
+end
+for i = last_entry + 1, #ARGV do redis.call('XADD', audit, '*', 'record', ARGV[i]) end
+"""
+_PRUNE = """
+local old = (tonumber(redis.call('ZSCORE', saved, id)) or math.huge) < tonumber(ARGV[4])
+if not old or number('.until') > now or number('.paused') > tonumber(time) then return 0 end
+redis.call('DEL', batch)
+return redis.call('ZREM', saved, id)
+"""
+
+
+class RedisJournal(Journal):
+    """A durable journal that processes on many machines can share. It connects on first use.
+
+    Args:
+        url: `redis://`, `rediss://` or `unix://`, of a single primary.
+        namespace: Journals with different ones share nothing.
+        lease: Seconds after which a dead process's batch can be taken up by another.
+        timeout: Seconds to wait for Redis to connect or reply.
+        allow_volatile: Accept a server without an append-only file. A restart of such a server
+            forgets keys, whose writes can then run again.
+    """
+
+    durable = True
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        namespace: str = "toolweave",
+        lease: float = 10.0,
+        timeout: float = 5.0,
+        allow_volatile: bool = False,
+    ) -> None:
+        require_positive(lease=lease, timeout=timeout)
+        if math.inf in (lease, timeout):
+            raise ValueError("lease and timeout must be finite")
+        self._client = redis.Redis.from_pool(pool_for(url, timeout))
+        self._prefix = prefix_for(namespace, "journal")
+        self._lease, self._allow_volatile = lease, allow_volatile
+        self._checked = False
+        self._renewed = 0.0
+        self._processes: dict[int, tuple[Clerk[Command], dict[str, str]]] = {}
+
+    async def lock(self, batch_id: str) -> None:
+        owner, owners = os.urandom(16).hex(), self._own()[1]
+        await poll(lambda: owners.setdefault(batch_id, owner) is owner)
+        try:
+            pause = 0.002
+            while not await self._do(self._script(_LOCK, batch_id, owner, self._lease)):
+                await anyio.sleep(pause)
+                pause = min(2 * pause, 0.1)
+        except BaseException:
+            self._own()[0].submit(self._script(_UNLOCK, batch_id, owners.pop(batch_id)))
+            raise
+
+    async def unlock(self, batch_id: str) -> None:
+        if owner := self._own()[1].pop(batch_id, None):
+            await self._do(self._script(_UNLOCK, batch_id, owner))
+
+    async def load(self, batch_id: str) -> dict[str, str]:
+        fields = await self._do(["HGETALL", f"{self._prefix}batch:{batch_id}"])
+        return {name: text for name, text in fields.items() if not name.startswith(".")}
+
+    async def save(
+        self,
+        batch_id: str,
+        entries: Mapping[str, str],
+        records: Sequence[str] = (),
+        paused_until: float | None = None,
+    ) -> None:
+        owner = self._own()[1].get(batch_id, "")
+        paused = "" if paused_until is None else paused_until
+        arguments = paused, len(entries), *chain.from_iterable(entries.items()), *records
+        await self._do(self._script(_SAVE, batch_id, owner, *arguments))
+
+    async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+        async for page in self._pages():
+            for record in page.values():
+                if since <= record["time"] < until:
+                    yield record
+
+    async def prune(self, before: float) -> tuple[int, int]:
+        batches = records = kept = 0
+        old = ["ZRANGEBYSCORE", f"{self._prefix}saved", "-inf", f"({before}", "LIMIT"]
+        while ids := await self._do([*old, kept, _PAGE]):
+            futures = [self._own()[0].submit(self._script(_PRUNE, id, "", before)) for id in ids]
+            gone = sum([await result_of(future) for future in futures])
+            batches, kept = batches + gone, kept + len(ids) - gone
+        async for page in self._pages():
+            if ids := [id for id, record in page.items() if record["time"] < before]:
+                records += await self._do(["XDEL", f"{self._prefix}audit", *ids])
+        return batches, records
+
+    def close(self) -> None:
+        """Disconnect, as happens anyway when idle. The next use connects again."""
+        self._client.connection_pool.disconnect(inuse_connections=False)
+
+    async def _pages(self) -> AsyncIterator[dict[str, Record]]:
+        after = "-"
+        while rows := await self._do(
+            ["XRANGE", f"{self._prefix}audit", after, "+", "COUNT", _PAGE]
+        ):
+            yield {id: json.loads(fields["record"]) for id, fields in rows}
+            after = f"({rows[-1][0]}"
+
+    def _own(self) -> tuple[Clerk[Command], dict[str, str]]:
+        """This process's thread, and its locks. A forked child inherits neither."""
+        if os.getpid() not in self._processes:
+            clerk = Clerk(self._serve, self._rest, self._lease / 5)
+            self._processes.setdefault(os.getpid(), (clerk, {}))
+        return self._processes[os.getpid()]
+
+    def _script(self, body: str, batch_id: str, owner: str, *arguments: Any) -> Command:
+        keys = (self._prefix + name for name in (f"batch:{batch_id}", "saved", "audit"))
+        return ["EVAL", _HEAD + body, 3, *keys, batch_id, owner, time.time(), *arguments]
+
+    async def _do(self, command: Command) -> Any:
+        return await result_of(self._own()[0].submit(command))
+
+    def _serve(self, tasks: list[Task[Command]]) -> None:
+        replies: list[Any]
+        try:
+            if not self._checked:
+                self._check()
+            pipeline = self._client.pipeline(transaction=False)
+            for command, _ in tasks:
+                pipeline.execute_command(*command)
+            if time.monotonic() >= self._renewed + self._lease / 5:
+                self._renewed = time.monotonic()
+                for id, owner in list(self._own()[1].items()):
+                    pipeline.execute_command(*self._script(_RENEW, id, owner, self._lease))
+            replies = pipeline.execute(raise_on_error=False)
+        except Exception as error:
+            if self._checked and isinstance(error, FAILURES):
+                complain(error)
+            self._checked, replies = False, [error] * len(tasks)
+        for (_, future), reply in zip(tasks, replies, strict=False):
+            if isinstance(reply, redis.ReadOnlyError):  # it is a replica now
+                self.close()
+            if isinstance(reply, redis.RedisError):
+                future.set_exception(ConnectionError(f"the journal on Redis failed: {reply}"))
+            elif isinstance(reply, Exception):
+                future.set_exception(reply)
+            else:
+                future.set_result(reply)
+
+    def _rest(self) -> bool:
+        if self._own()[1]:
+            self._serve([])
+            return False
+        self.close()
+        self._checked = False
+        return True
+
+    def _check(self) -> None:
+        info: Any = self._client.info()
+        require_no_eviction(info)
+        if not info.get("aof_enabled") and not self._allow_volatile:
+            raise ValueError(
+                "this Redis server would forget the journal when it restarts; "
+                "set `appendonly yes`, or pass allow_volatile=True"
+            )
+        name = f"{self._prefix}format"
+        self._client.set(name, _VERSION, nx=True)
+        if (version := self._client.get(name)) != _VERSION:
+            raise ValueError(f"the journal on Redis is in format {version!s}; upgrade toolweave")
+        self._checked = True

@@ -1,0 +1,45 @@
+"""What the coordinator and the journal both need of a Redis server."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from toolweave._errors import as_tool_error, mask
+from toolweave._log import logger
+
+FAILURES = (redis.RedisError, OSError)
+
+
+def pool_for(url: str, timeout: float, **options: Any) -> redis.ConnectionPool:
+    """Its connections never repeat a command unasked: only the caller knows if that is safe."""
+    return redis.ConnectionPool.from_url(
+        url,
+        socket_timeout=timeout,
+        socket_connect_timeout=timeout,
+        retry=Retry(NoBackoff(), 0),
+        decode_responses=True,
+        protocol=2,
+        **options,
+    )
+
+
+def prefix_for(namespace: str, part: str) -> str:
+    if not re.fullmatch(r"[\w.:-]+", namespace):
+        raise ValueError("a namespace is made of letters, digits and _ . : -")
+    return f"{{{namespace}}}:{part}:"
+
+
+def require_no_eviction(info: Mapping[str, Any]) -> None:
+    """The `volatile-` policies take only keys that are idle and about to expire anyway."""
+    if int(info.get("maxmemory", 0)) and info["maxmemory_policy"].startswith("allkeys"):
+        raise ValueError("this Redis server may evict any key; set `maxmemory-policy noeviction`")
+
+
+def complain(error: BaseException) -> None:
+    if log := logger("toolweave", logging.ERROR):
+        log.error("redis_failed", error=mask(as_tool_error(error).message))
