@@ -27,6 +27,7 @@ _TYPES = {
 }
 _TIMES = {"date-time", "date", "time", "duration"}
 _DIGITS = re.compile(r"\s*[+-]?[\d_.]+(?:[eE][+-]?\d+)?\s*")
+_INTEGER = re.compile("0|-?[1-9][0-9]*")
 # Keywords that can admit keys which `properties` does not list.
 _OPENERS = frozenset(
     {"patternProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "if", "$ref"}
@@ -128,6 +129,8 @@ class _Walk:
         for key, inner in value.items():
             if closed and key not in properties and key not in required:
                 raise unknown_key(key, properties)
+            if schema.get("x-python") == "int keys" and not _INTEGER.fullmatch(key):
+                raise Mismatch("expected an integer as the key", key)  # "01" would replace "1"
             try:
                 fitted[key] = self.fit(inner, properties.get(key, others), repair)
             except Mismatch as miss:

@@ -27,7 +27,7 @@ from ._options import RunOptions
 from ._planner import Planner, untrusted_in
 from ._policy import PAUSED, ask, consult, denial, permit, request_for
 from ._runtime import Scope, current_runtime
-from ._scheduler import ASK, BIND, NARROW, SETTLE, START, Scheduler
+from ._scheduler import ASK, BIND, NARROW, SETTLE, START, UNBOUND, WAITING, Scheduler
 from ._secrets import Secrets
 from ._telemetry import Trace, trace_for
 from ._timers import Timers
@@ -297,10 +297,16 @@ class Run:
             self.scheduler.approve(job)
 
     def _rekey(self, job: Job) -> None:
-        covered: Any = self.scheduler.covered(job)
-        for other in covered:
-            if hasattr(other, "tool"):
-                self.scheduler.narrow(other, self.planner.claims(other))
+        # `covered` stops at the next write of the same key. If that one moves, look further.
+        moved = True
+        while moved:
+            moved = False
+            covered: Any = self.scheduler.covered(job)
+            for other in covered:
+                if other.state in (UNBOUND, WAITING):
+                    before = other.claims
+                    self.scheduler.narrow(other, self.planner.claims(other))
+                    moved = moved or other.claims != before
         self.scheduler.release(job)
 
     def _start_ready(self) -> None:

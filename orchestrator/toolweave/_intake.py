@@ -25,9 +25,18 @@ def _cut(why: object) -> Error:
     return Error("cancelled", message, True, "Call it again if it is still needed.")
 
 
+def _checked(call: object) -> Call:
+    if not isinstance(call, Call):
+        raise TypeError(f"expected a Call, not {type(call).__name__}; an adapter takes a response")
+    return call
+
+
 def feed(run: Run, calls: Calls) -> None:
     key = run.options.get("key")
     if type(calls) is list and key is None:
+        for call in calls:
+            if type(call) is not Call:
+                _checked(call)
         run.begin()
         run.add_all(calls)
         return
@@ -57,7 +66,7 @@ class _Intake:
             take = run.add if self._streams else self._held.append
             try:
                 async for call in self._calls:
-                    take(call)
+                    take(_checked(call))
                 self._cut = None
             except Exception as error:
                 self._broke(error)
@@ -71,7 +80,7 @@ class _Intake:
     def _take_all(self, calls: Iterable[Call]) -> None:
         self._taken = True
         try:
-            self._held.extend(calls)
+            self._held.extend(map(_checked, calls))
             self._cut = None
         except Exception as error:
             self._broke(error)

@@ -1,6 +1,7 @@
 """One call on its way through a batch."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from ._calls import Call, Decision, Error, Result
@@ -78,6 +79,14 @@ class Job(Step):
     def place(self) -> str:
         """Names it within its batch, in the journal."""
         return str(self.position) if self.item is None else f"{self.position}.{self.item}"
+
+    def copy_arguments(self) -> dict[str, Any]:
+        """For code that may change them. Defaults are the host's own objects, and stay shared."""
+        assert self.arguments is not None
+        return {
+            name: value if type(value) is str or name not in self.given else deepcopy(value)
+            for name, value in self.arguments.items()
+        }
 
     def note_wait(self, cause: str, seconds: float) -> None:
         if self.waited is None:

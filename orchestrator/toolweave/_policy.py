@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal
 
 import anyio.to_thread
@@ -104,12 +103,11 @@ def denial(decision: Decision) -> Error | None:
 
 
 def request_for(run: "Run", job: Job, expires: float | None = None) -> Request:
-    assert job.arguments is not None
     return Request(
         position=job.position,
         id=job.call.id,
         name=job.name,
-        arguments=deepcopy(job.arguments),  # so that what was approved is what runs
+        arguments=job.copy_arguments(),  # so that what was approved is what runs
         reason=job.reason,
         item=job.item,
         caller=run.caller,

@@ -68,6 +68,10 @@ class _Checked(GenerateJsonSchema):
     def float_schema(self, schema: Any) -> dict[str, Any]:
         return super().float_schema(schema) | {"x-python": "float"}
 
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        integer_keys = schema.get("keys_schema", {}).get("type") == "int"
+        return super().dict_schema(schema) | ({"x-python": "int keys"} if integer_keys else {})
+
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         return {"type": ["number", "string"], "x-python": "decimal"}
 

@@ -203,6 +203,7 @@ class Tool(Generic[P, R]):
         # A limit given twice would wait for its own slot.
         unique = dict.fromkeys(given if isinstance(given, Iterable) else [given])
         self.limits = [_as_limit(limit) for limit in unique]
+        self.asyncio_only = any(isinstance(limit, LeakyLimit) for limit in self.limits)
         if self.thread is not None:
             if self.is_async or not isinstance(self.thread, Executor):
                 raise TypeError("thread= takes a ThreadPoolExecutor(1), for a sync tool")

@@ -5,10 +5,10 @@ import random
 
 import anyio
 import pytest
-from serial_cases import World, approve, conflict, make_case, outcomes, serial
-from virtual_time import virtual
 
+from serial_cases import World, approve, conflict, make_case, outcomes, serial
 from toolweave import Limit, Orchestrator
+from virtual_time import virtual
 
 SEEDS = range(1500)
 WORLD = World(tick=1)
