@@ -224,3 +224,11 @@ def test_what_a_model_wrote_is_printed_as_text(toolweave, save):
     assert "[/b]" in done.stdout
     assert "[red]x" in done.stdout
     assert "\x1b" not in done.output
+
+
+def test_arguments_too_deep_to_compare_are_named(toolweave, tmp_path):
+    call = '{"name": "f", "arguments": {"a": ' + "[" * 700 + "]" * 700 + "}}"
+    (tmp_path / "q").write_text('{"id": "q", "prompt": "?", "calls": [' + call + "]}")
+    done = toolweave("eval", "q", "--predictions", "q", "--json")
+    # Later Pythons go deep enough to compare them.
+    assert "q, line 1: " in done.stderr or json.loads(done.stdout)["accuracy"] == 1

@@ -74,7 +74,11 @@ def mark(question: Question, calls: Sequence[Made]) -> Mark:
     calls = [Made(names.get(call.name, call.name), call.arguments) for call in calls]
 
     def wrong(call: int, wanted: int) -> list[str]:
-        return wrong_arguments(calls[call], answer[wanted], schemas.get(answer[wanted].name, {}))
+        schema = schemas.get(answer[wanted].name, {})
+        try:
+            return wrong_arguments(calls[call], answer[wanted], schema)
+        except RecursionError:
+            raise question.record.error("its answer is nested too deeply to compare") from None
 
     pairs = _pair(
         [
