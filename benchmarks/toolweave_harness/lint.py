@@ -93,7 +93,7 @@ _Found = Iterator[tuple[str, str | None, str, str]]
 
 
 def _name(tool: Tool[..., Any]) -> _Found:
-    if all(word in _VAGUE or word.isdigit() or len(word) == 1 for word in _words(tool.name)):
+    if len(tool.name) == 1 or all(word in _VAGUE or word.isdigit() for word in _words(tool.name)):
         yield (
             "vague-name",
             None,

@@ -52,6 +52,7 @@ def test_a_fault_gives_one_finding(bad, rule, parameter):
     "good",
     [
         defined(description="注文の配送状況を調べます"),
+        defined("t_test"),
         defined(code="The discount code."),
         defined("run_report", zip_code="Where the stores are."),
         defined("search_orders", query="Words to look for."),
