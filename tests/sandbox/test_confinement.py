@@ -2,6 +2,9 @@
 
 import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,8 @@ from toolweave import Call, Orchestrator, tool
 from toolweave_adapters.sandbox import Sandbox
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("bwrap")]
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -144,3 +149,15 @@ def test_registration_names_a_missing_path(tmp_path):
 def test_an_option_that_would_mislead_is_refused(options):
     with pytest.raises((TypeError, ValueError)):
         Sandbox(**options)
+
+
+@pytest.mark.parametrize("grant", [(), ROOT])
+async def test_a_shell_and_its_scratch_folder_work_and_pythons_own_files_are_safe(run, grant):
+    command = f"echo hi > $TMPDIR/a && cat $TMPDIR/a; test -w {sys.prefix}/lib || echo read-only"
+    [result] = await run(shell, Sandbox(read=grant), {"line": command})
+    assert result.value == "hi\nread-only"
+
+
+def shell(line: str) -> str:
+    """Here rather than with the others, since pytest imports this module in a way of its own."""
+    return subprocess.getoutput(line)
