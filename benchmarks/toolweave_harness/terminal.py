@@ -7,6 +7,7 @@ output, and questions, progress and notes to standard error.
 import json
 import re
 import sys
+from base64 import b64encode
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -52,12 +53,19 @@ def note(message: object, style: str = "") -> None:
 
 
 def to_json(value: Any, *, indent: int | None = 2) -> str:
-    """JSON that is safe on a terminal and still reads back as the same value."""
+    """JSON that is safe on a terminal and still reads back the same. Bytes become base64."""
 
     def escape(match: re.Match[str]) -> str:
         return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in match[0])
 
-    return _BEYOND_ASCII.sub(escape, json.dumps(value, indent=indent, ensure_ascii=False))
+    raw = json.dumps(value, indent=indent, ensure_ascii=False, default=_base64)
+    return _BEYOND_ASCII.sub(escape, raw)
+
+
+def _base64(value: object) -> str:
+    if not isinstance(value, bytes):
+        raise TypeError(f"{type(value).__name__} is not JSON")
+    return b64encode(value).decode()
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
