@@ -1,0 +1,121 @@
+"""Records an orchestrator's batches, for `toolweave bench` to replay.
+
+record(orchestrator, "traffic.jsonl")
+"""
+
+import logging
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Self
+
+from toolweave import Orchestrator
+from toolweave._executor import Run
+from toolweave._log import logger
+
+from .bench.capture import Capture
+from .bench.script import write_line
+
+__all__ = ["Recorder", "record"]
+
+_BACKLOG = 10_000
+"""Calls that may wait to be written. Each keeps its arguments and its value alive."""
+
+
+class Recorder:
+    """A batch only hands itself over. A thread does the rest, and finishes before the process ends.
+
+    Attributes:
+        dropped: How many batches were left out, because the file was full, slow or failing.
+    """
+
+    def __init__(self, host: Orchestrator, path: str, capture: Capture, max_bytes: int) -> None:
+        self._observers, self._path = host.observers, path
+        self._capture, self._max_bytes = capture, max_bytes
+        self.dropped = 0
+        self._append(b"")  # a bad path is to fail now, where the programmer sees it
+        self._start()
+        self._observers.append(self._observe)
+
+    def _start(self) -> None:
+        self._process = os.getpid()
+        self._writer = ThreadPoolExecutor(1, "toolweave-recorder")
+        self._mutex = threading.Lock()
+        self._waiting = 0
+
+    def close(self) -> None:
+        """Stop recording, and wait until what was recorded is in the file."""
+        with suppress(ValueError):
+            self._observers.remove(self._observe)
+        if self._process == os.getpid():
+            self._writer.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _observe(self, run: Run) -> None:
+        # A batch inside one of our own tools is already counted, as that tool's time.
+        nested = run.parent is not None and run.parent._run.host.observers is self._observers
+        calls = len(run.planner.jobs)
+        if nested or not calls or run.planner.overfull:
+            return
+        if self._process != os.getpid():  # a server has forked, and threads stay behind
+            self._start()
+        with self._mutex:
+            if self._waiting >= _BACKLOG:
+                self.dropped += 1
+                return
+            self._waiting += calls
+        seconds = run.now() - run.began
+        self._writer.submit(self._write, run, seconds, time.time() - seconds)
+
+    def _write(self, run: Run, seconds: float, began: float) -> None:
+        failure = None
+        try:
+            self._append(write_line(self._capture.batch(run, seconds, began)))
+        except Exception as error:
+            # Only the system's own words: other text could quote an argument.
+            failure = getattr(error, "strerror", None) or type(error).__name__
+        with self._mutex:
+            self._waiting -= len(run.planner.jobs)
+            self.dropped += failure is not None
+            first = failure is not None and self.dropped == 1
+        if first and (log := logger("toolweave", logging.ERROR)):
+            log.error("recording_failed", path=self._path, error=failure)
+
+    def _append(self, line: bytes) -> None:
+        # Opened for each line, which goes in one write, so that the file can be rotated or shared.
+        with open(self._path, "ab", 0, opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+            if line and file.tell() + len(line) > self._max_bytes:
+                raise OSError(0, "the file has reached max_bytes")
+            if (written := file.write(line)) < len(line):
+                file.truncate(file.tell() - written)  # half a line would spoil the recording
+                raise OSError(0, "the disk is full")
+
+
+def record(
+    orchestrator: Orchestrator,
+    path: str | os.PathLike[str],
+    *,
+    values: bool = False,
+    salt: str | None = None,
+    max_bytes: int = 100_000_000,
+) -> Recorder:
+    """Append each batch that this orchestrator finishes to `path`.
+
+    Args:
+        values: Keep keys and short arguments readable. By default they are salted hashes.
+        salt: A secret. Processes that share a coordinator need the same one, for their keys to
+            meet in a replay. By default it is random.
+        max_bytes: The file grows no larger.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
+    capture = Capture(salt.encode() if salt else os.urandom(32), values=values)
+    return Recorder(orchestrator, os.path.abspath(path), capture, max_bytes)
