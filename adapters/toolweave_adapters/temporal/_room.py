@@ -1,0 +1,65 @@
+"""Keeps a batch inside the limits of a Temporal server with its default settings.
+
+Past 2 MB a payload fails its task, past 4 MB a workflow task fails, and either is retried for ever.
+Past 50 MB or 51,200 events the workflow is terminated. Results reach the history before the
+workflow hears of them, so room for the largest allowed is set aside before a call starts.
+"""
+
+from toolweave._calls import Error
+
+MAX_CALLS = 2_000
+MAX_VALUE = 1_000_000
+MAX_PAYLOAD = 1_400_000
+MAX_HISTORY = 36_000_000
+"""These leave a margin for a codec that encrypts and then encodes in base64."""
+
+_MAX_TASK = 2 * MAX_PAYLOAD
+_MAX_RUNNING = 1_000
+_EVENTS = 2_000
+"""Bytes of the events around one activity, those of the workflow task that follows included."""
+
+FULL = Error(
+    "too_large",
+    f"Not run: a durable batch holds {MAX_HISTORY:,} bytes of arguments and values, and is full.",
+    False,
+    "Call it again in a later turn.",
+)
+OVERSIZE = Error(
+    "too_large",
+    f"Not run: with its references filled in, a durable call may take {MAX_VALUE:,} bytes.",
+    False,
+    "Send less, or refer to a smaller part of the value.",
+)
+
+
+class Room:
+    """Counts for itself: the server's own figure may differ between a run and its replay."""
+
+    def __init__(self, max_value_size: int) -> None:
+        self._max_value_size = max_value_size
+        self._used = 0
+        self._in_task = 0
+
+    @property
+    def full(self) -> bool:
+        return self._used >= MAX_HISTORY
+
+    def spend(self, size: int) -> None:
+        """The workflow has put this many bytes in its history."""
+        self.receive(size + _EVENTS // 2)
+        self._in_task += size + _EVENTS // 2
+
+    def receive(self, size: int) -> None:
+        """An activity or a client has."""
+        self._used += size
+
+    def admits(self, size: int, running: int) -> bool:
+        """Whether a call with an input of this size can start beside those that run."""
+        reserved = (running + 1) * (self._max_value_size + _EVENTS)
+        return running < _MAX_RUNNING and self._used + reserved + size <= MAX_HISTORY
+
+    def task_admits(self, size: int) -> bool:
+        return not self._in_task or self._in_task + size <= _MAX_TASK
+
+    def new_task(self) -> None:
+        self._in_task = 0
