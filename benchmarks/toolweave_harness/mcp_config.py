@@ -53,7 +53,7 @@ class _Options(_Strict):
     @classmethod
     def _build(cls, limit: _Limit | None) -> Limit | None:
         """One limit for each entry, which all the tools that it matches share."""
-        return limit and Limit(**limit.model_dump(exclude_unset=True))
+        return Limit(**limit.model_dump(exclude_unset=True)) if limit else None
 
 
 _DECLARE = TypeAdapter(dict[str, _Options])

@@ -7,5 +7,6 @@ with needs_extra("mcp"):
 
 from ._client import load_tools
 from ._connect import connect
+from ._server import create_server, serve_stdio
 
-__all__ = ["connect", "load_tools"]
+__all__ = ["connect", "create_server", "load_tools", "serve_stdio"]

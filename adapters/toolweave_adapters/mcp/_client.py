@@ -3,6 +3,7 @@
 The SDK tells the server of a cancellation, and sends the current span as trace context.
 """
 
+import asyncio
 import re
 import warnings
 from collections.abc import Awaitable, Callable
@@ -41,6 +42,9 @@ async def load_tools(
         declare: Tool options by name or pattern. Names are the server's, without the prefix.
         name: Names the server in its key, `mcp:NAME`, and in errors. By default, its own name.
     """
+    if isinstance(client.server, str) and not client.keep_open_on_network_error:
+        advice = "pass keep_open_on_network_error=True, or a network error cancels its whole block"
+        warnings.warn(f"MCP client: {advice}", stacklevel=2)
     listed = await _list_tools(client)
     declared = options_for((one.name for one in listed), declare)
     shipped = await declarations_for(client, listed) if trusted else {}
@@ -106,13 +110,19 @@ def _hinted(hints: types.ToolAnnotations | None) -> ToolOptions:
 class _Server:
     def __init__(self, client: Client, name: str) -> None:
         self._client = client
+        self._loop = asyncio._get_running_loop()
         self._gone = False
         self.name = name
         self.key = f"mcp:{re.sub('[:/{}]', '_', name)}"
 
     def function(self, name: str, *, writes: bool) -> Callable[..., Awaitable[Any]]:
         async def call(**arguments: Any) -> Any:
-            return await self._call(name, arguments, writes)
+            work = self._call(name, arguments, writes)
+            loop = self._loop
+            if loop is None or loop is asyncio._get_running_loop() or loop.is_closed():
+                return await work
+            # `run_sync` has a loop for each thread, and a client works only on its own.
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
         call.__name__ = name
         return call

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from mcp import types
 
 from toolweave import Media
-from toolweave._json import leaves
+from toolweave._json import leaves, loads
 
 
 def value_of(result: types.CallToolResult) -> Any:
@@ -19,11 +19,7 @@ def value_of(result: types.CallToolResult) -> Any:
         return parts[0] if len(parts) == 1 else parts or None
     if encoded:
         value = _with_media(value, encoded)
-    # Blocks usually repeat the structured content. Those that say more must not be lost.
-    others = [part for part in parts if not (isinstance(part, str) and part[:1] in '{["')]
-    if others:
-        present = {_identity(leaf) for leaf in leaves(value)}
-        others = [part for part in others if _identity(part) not in present]
+    others = _beyond(value, parts)
     if not others:
         return value
     if isinstance(value, dict) and "_content" not in value:
@@ -31,10 +27,27 @@ def value_of(result: types.CallToolResult) -> Any:
     return {"result": value, "_content": others}
 
 
-def _identity(part: Any) -> object:
-    if isinstance(part, bool):
-        return str(part).lower()
-    return str(part) if isinstance(part, str | int | float) else id(part)
+def _beyond(value: Any, parts: list[Any]) -> list[Any]:
+    """Blocks usually repeat the value, a field of it, or a list in it. These are the rest."""
+    copies = [value, *value.values()] if isinstance(value, dict) else [value]
+    if parts in copies:
+        return []
+    others = [part for part in parts if part not in copies]
+    decoded = [_decoded(part) for part in others]
+    if decoded in copies:
+        return []
+    others = [part for part, plain in zip(others, decoded, strict=True) if plain not in copies]
+    if any(isinstance(part, Media) for part in others):
+        placed = {id(leaf) for leaf in leaves(value) if isinstance(leaf, Media)}
+        return [part for part in others if id(part) not in placed]
+    return others
+
+
+def _decoded(part: Any) -> Any:
+    try:
+        return loads(part) if isinstance(part, str) else part
+    except ValueError:
+        return part
 
 
 def _part(block: types.ContentBlock, encoded: dict[str, Media]) -> Any:

@@ -1,8 +1,8 @@
 """Carries "may touch anything" across batches, among one group of tools.
 
 A claim on anything holds within its batch only. So every key of the group is claimed a second time
-below one named key, and "anything" becomes that key itself. Two copies conflict where their
-originals do, which costs declared tools none of their overlap.
+below one named key, and "anything" becomes that key itself. Copies of different keys do not
+conflict, so declared tools keep their overlap.
 """
 
 from collections.abc import Iterable
@@ -27,15 +27,19 @@ def scoped(options: ToolOptions, scope: str) -> ToolOptions:
 
 
 def _with_copies(keys: Keys, scope: str) -> Keys:
-    def both(found: str | Iterable[str] | None) -> list[str]:
-        originals = [found] if isinstance(found, str) else list(found or ())
-        return originals + [f"{scope}/{key}" for key in originals]
-
     if not callable(keys):
-        return both(keys)
+        templates = _listed(keys)
+        return [*templates, *(f"{scope}/{one}" for one in templates)]
 
     @wraps(keys)  # its signature says which arguments it needs
     def function(*args: Any, **kwargs: Any) -> list[str]:
-        return both(keys(*args, **kwargs))
+        found = _listed(keys(*args, **kwargs))
+        # A copy need not nest as its original does, and each segment costs time on every call.
+        flat = (one.replace("/", " ").replace(":", " ").strip() for one in found)
+        return [*found, *(f"{scope}/{one}" for one in flat)]
 
     return function
+
+
+def _listed(keys: str | Iterable[str] | None) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys or ())
