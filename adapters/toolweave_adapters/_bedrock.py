@@ -61,7 +61,7 @@ class _Assembler(Assembler):
         if (body := event.get("contentBlockDelta")) is not None:
             return self._delta(body.get("contentBlockIndex"), body["delta"])
         if (body := event.get("contentBlockStart")) is not None:
-            if start := {kind: dict(fields) for kind, fields in body["start"].items()}:
+            if start := {kind: {**fields} for kind, fields in body["start"].items()}:
                 self._start(body.get("contentBlockIndex"), start)
         elif (body := event.get("contentBlockStop")) is not None:
             part = self._open.pop(body.get("contentBlockIndex"), None)

@@ -20,7 +20,9 @@ _NORMAL = frozenset(
 )
 # DeepSeek wants `reasoning_content` back even when it is empty.
 _KEPT_EMPTY = frozenset({"content", "reasoning_content"})
-_NOT_SENT = frozenset({"tool_calls", "function_call", "annotations", "audio", "parsed", "channel"})
+_NOT_SENT = frozenset(
+    {"tool_calls", "function_call", "annotations", "audio", "parsed", "channel", "token_id"}
+)
 _STREAMED_TEXT = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
 _FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
 

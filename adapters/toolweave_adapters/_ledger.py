@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from toolweave import Orchestrator
@@ -182,7 +183,8 @@ class Ledger:
             index = int(word) - 1
             meant = {calls[index] for calls in readings if 0 <= index < len(calls)}
         elif word in self._ids:
-            meant = set(self._repeated.get(word, {}).values()) or {self._ids[word]}
+            meant = set(islice(self._repeated.get(word, {}).values(), 2)) or {self._ids[word]}
+            tool = tool if len(meant) == 1 else None
         else:
             return found[0]
         named = {call for call in meant if not tool or _letters(tool) == _letters(call.name)}

@@ -107,7 +107,7 @@ class _Assembler(Assembler):
             return
         written, final = part.written, _written(part.written.block | {"status": "completed"} | item)
         if final.arguments:
-            part.complete = True
+            part.complete, part.rest = True, []
             written.arguments = final.arguments
         else:
             part.finish(whole=True)

@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import queue
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from contextlib import aclosing, suppress
 from functools import partial
 from types import TracebackType
@@ -105,7 +105,7 @@ class TurnBatch:
             self._streamed = self._calls(self._reader, stream)
             whole = self._reader.draft, self._reader.ledger
         self._draft, self._ledger = whole
-        options["attachment"] = partial(adapter._store, *whole, options.get("attachment"))
+        options["attachment"] = partial(self._store, options.get("attachment"))
         self._batch = adapter.orchestrator.start(
             self._streamed or adapter._batch(*whole), **options
         )
@@ -152,10 +152,17 @@ class TurnBatch:
     def turn(self) -> Turn:
         if self._turn is None:
             results = self._batch.results
-            if self._reader is not None:
-                self._reader.close("cancelled")
-            self._turn = self._adapter._turn(self._draft, self._ledger, results)
+            self._turn = self._adapter._turn(self._final_draft(), self._ledger, results)
         return self._turn
+
+    def _store(self, own: Callable[[], str] | None) -> str:
+        return self._adapter._store(self._final_draft(), self._ledger, own)
+
+    def _final_draft(self) -> Draft:
+        """Once the batch has ended, a stream that has not must have been cancelled."""
+        if self._reader is not None:
+            self._reader.close("cancelled")
+        return self._draft
 
     async def _calls(self, reader: Reader, stream: Any) -> AsyncGenerator[Call, None]:
         calls, sent = reader.ledger.calls, 0

@@ -259,15 +259,15 @@ def counter(file: str | None) -> Count:
     if file is None:
         print("Tokens are estimated from words, digits and marks; --tokenizer counts them.\n")
         return cache(estimate)
-    tokenizer = import_module("tokenizers").Tokenizer.from_file(file)
-    return cache(lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
+    tokenizer = import_module("tokenizers").Tokenizer.from_file(file).compile()
+    return cache(lambda text: len(tokenizer.encode(text, add_special_tokens=False).ids))
 
 
 if __name__ == "__main__":
     os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
     parser = argparse.ArgumentParser(description="Whole tasks beside pydantic-ai's loop.")
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[3] / "shared" / "data")
-    parser.add_argument("--tokenizer", help="a tokenizer.json; needs the `tokenizers` package")
+    parser.add_argument("--tokenizer", help="a tokenizer.json; needs tokenizers 1.0")
     parser.add_argument("--first-token", type=float, default=0.8)
     parser.add_argument("--reading", type=float, default=10_000)
     parser.add_argument("--writing", type=float, default=80)

@@ -201,7 +201,7 @@ def _nestful_calls(task: _Task, record: Record) -> list[Call]:
             arguments = _translated(step.arguments, _VARIABLE, refer)
             calls.append(Call(f"call_{len(calls) + 1}", step.name, arguments))
             if step.label:
-                labels[step.label.strip("$")] = len(calls)
+                labels[step.label.strip("$ ")] = len(calls)
     return calls
 
 

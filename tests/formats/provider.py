@@ -30,8 +30,11 @@ def server_sent(event):
 
 
 @contextmanager
-def provider(wire, model):
-    """`model` is given the exchanges so far, and returns the calls to make or the answer."""
+def provider(wire, model, drop=0):
+    """`model` is given the exchanges so far, and returns the calls to make or the answer.
+
+    The connection closes `drop` bytes before the end of each response.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -55,7 +58,7 @@ def provider(wire, model):
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
-            self.wfile.write(data)
+            self.wfile.write(data[: len(data) - drop])
 
         def log_message(self, *_):
             pass

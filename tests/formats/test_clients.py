@@ -112,6 +112,25 @@ async def test_the_sdks_stream_helpers(wire, final):
     assert "parsed" not in json.dumps(turn.messages) and turn.cut_off is None
 
 
+@pytest.mark.parametrize("sync", [False, True], ids=["async", "sync"])
+@pytest.mark.parametrize("wire", WIRES, ids=repr)
+async def test_a_connection_that_drops_runs_no_write(wire, sync):
+    shop = Shop()
+    calls = [("a", "get_order", {"order_id": 7}), ("b", "note", {"text": "x" * 3000})]
+    with provider(wire, lambda _: calls, drop=30) as server:
+        client, request = client_for(wire, server.url, sync)
+        adapter = wire.adapter(shop.orchestrator)
+        running = adapter.run_agent(client, "Go.", stream=True, max_turns=1, **request)
+        if wire is BEDROCK:  # boto3 just ends the stream
+            outcome = await running
+            assert outcome.turns[0].cut_off == "the stream ended early"
+        else:
+            with pytest.raises(Exception, match=r"(?i)connection|incomplete") as caught:
+                await running
+            outcome = caught.value
+    assert wire.check(outcome.messages)[0].answer["ok"] and not shop.writes
+
+
 async def test_the_loop_stops_at_its_turn_limit():
     messages = [{"role": "user", "content": "Go."}]
     with provider(CHAT, lambda done: [(f"k{len(done)}", "note", {})]) as server:

@@ -60,7 +60,8 @@ async def test_a_read_starts_before_the_next_event_and_a_write_after_the_last(wi
     assert shop.writes == [("note", 'a "}" T7'), ("note", "blank")]
 
 
-async def test_a_blocking_stream_does_not_hold_up_the_tools(wire):
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_blocking_stream_does_not_hold_up_the_tools(wire, anyio_backend):
     started = threading.Event()
 
     @tool(reads=[])
