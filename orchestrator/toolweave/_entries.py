@@ -2,16 +2,18 @@
 
 | Name | Holds |
 |---|---|
-| `batch` | The format's version, whose batch it is, its calls and its options |
+| `batch` | The format's version, whose batch it is, and a fingerprint of its calls |
+| `pause` | Once it has paused: its calls, options, prompt and attachment |
 | `intent:3` | Call 3 is about to start. Empty if it then did not |
 | `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |
-| `request:3` | A digest of the arguments that approval was asked for, and when that expires |
+| `request:3` | A digest of the arguments that approval was asked for, why, and until when |
 | `decision:3` | The answer to that request |
 """
 
 import json
+import re
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from hashlib import sha256
@@ -26,7 +28,7 @@ VERSION = 1
 
 
 def digest(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def stored_calls(calls: Sequence[Call]) -> list[list[str]]:
@@ -41,25 +43,39 @@ def _text(call: Call) -> str:
 
 
 def fingerprint(calls: Sequence[Sequence[str]]) -> str:
-    """Equal for the same calls, whatever their ids, spacing and order of keys."""
+    """Equal for the same calls, whatever their spacing, order of keys, and ids that none names."""
+    named = {id for _, _, text in calls for id in re.findall(r"call:\s*([\w-]+)", text)}
     meanings = []
-    for _, name, text in calls:
+    for id, name, text in calls:
         meaning = text
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             loads(text or "{}")
             # Numbers stay as written, so that two long decimals do not round to one float.
             meaning = json.loads(text or "{}", parse_float=lambda digits: ["number", digits])
-        meanings.append([name, meaning])
+        meanings.append([name, meaning, id if id in named and not id.isdigit() else None])
     return digest(meanings)
 
 
 def arguments_digest(job: Job) -> str:
     """Covers the defaults too, since they are part of what a person is shown."""
-    assert job.arguments is not None
-    # A default made afresh, such as an id or the time, would never match again.
-    shown = job.tool.schema["properties"]
-    fixed = {name: shown[name].get("default") for name in job.arguments if name not in job.given}
-    return digest([job.name, job.given, fixed])
+    # They come from the schema: one made afresh, such as an id or the time, would never match.
+    defaults = [
+        [path, default]
+        for path, default in _defaults(job.tool.schema, ())
+        if not (len(path) == 2 and path[1] in job.given)
+    ]
+    return digest([job.name, job.given, defaults])
+
+
+def _defaults(schema: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(schema, dict):
+        if "default" in schema and path[-1:] != ("properties",):
+            yield path, schema["default"]
+        for name in sorted(schema):
+            yield from _defaults(schema[name], (*path, name))
+    elif isinstance(schema, list):
+        for index, inner in enumerate(schema):
+            yield from _defaults(inner, (*path, index))
 
 
 def read_batch(text: str) -> dict[str, Any]:
@@ -81,7 +97,8 @@ def write_result(job: Job) -> str:
             "untrusted": result.untrusted,
             "media": [[b64encode(m.data).decode(), m.media_type, m.name] for m in result.media],
             "alone": job.alone,
-        }
+        },
+        default=str,
     )
 
 

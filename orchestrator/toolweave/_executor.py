@@ -217,7 +217,8 @@ class Run:
             self.secrets.learn(job)
         self.scheduler.add(job)
         if self.aborted is not None:
-            self.scheduler.answer(job, self.aborted)
+            stored = job.result if self.keyed and self.ledger.replay(job) else None
+            self.scheduler.answer(job, stored.error if stored else self.aborted)
         elif not job.sources:
             self._decide(job)
 
@@ -250,6 +251,8 @@ class Run:
             self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
             self.scheduler.answer(job, job.result.error)
             return
+        if job.needs_approval:  # an earlier run of the batch asked
+            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
         error = job.refusal
         if error is None and (job.writes or job.alone or job.tool.scopes):
             error = permit(self, job)
@@ -261,7 +264,9 @@ class Run:
             self.chore(partial(self._consult, job))
 
     async def _consult(self, job: Job) -> None:
+        asked_before = job.needs_approval and job.alone
         error = await consult(self, job)
+        job.alone = job.alone or asked_before
         if not job.answered:
             self._note_wait(job, "approval")
             self.scheduler.narrow(job, self.planner.ordered_among_writes(job))

@@ -2,6 +2,13 @@
 
 To resume a batch, or to repeat one by its key, is to run it again from the start with the stored
 results in hand. Skips are worked out anew, so the scheduler needs no stored state.
+
+Rules:
+
+1. Whatever is not yet saved goes with the next save. So a write's intent is never stored without
+   the values that its arguments came from.
+2. A call that was cut short, or turned away for now, is left open for the next run to finish.
+3. An intent without a result means that the write may have run.
 """
 
 import json
@@ -11,9 +18,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_json
-
-from ._calls import Call, Decision, Decisions, Error
+from ._audit import INTENT, REQUEST, audit, event_of
+from ._calls import Call, Decision, Decisions, Error, Result
 from ._context import identity_of
 from ._entries import (
     VERSION,
@@ -25,11 +31,10 @@ from ._entries import (
     stored_calls,
     write_result,
 )
-from ._errors import MASK, Refusal, as_tool_error, mask
+from ._errors import ToolError, as_tool_error, mask
 from ._job import Job
 from ._json import jsonable
 from ._log import logger
-from ._planner import holds_secret
 
 if TYPE_CHECKING:
     from ._executor import Run
@@ -40,13 +45,17 @@ _INTERRUPTED = Error(
     False,
     "Check whether it took effect before calling it again.",
 )
+_EXPIRED = Decision(False, None, "The request for approval expired.")
 
 
 def keyed_id(key: str, caller: Any) -> str:
     """A key means nothing across callers, so that one cannot read another's results by it."""
     if not isinstance(key, str) or not key:
         raise ValueError("key= must be a string that is not empty")
-    return digest([identity_of(caller), key])[:32]
+    identity = identity_of(caller)
+    if not isinstance(caller, str) and " at 0x" in (identity or ""):
+        raise TypeError("with key=, the caller needs an `id`, or no repeat would be recognised")
+    return digest([identity, key])[:32]
 
 
 class Ledger:
@@ -54,15 +63,18 @@ class Ledger:
     locked: This run holds the journal's lock on the batch, and records as it goes.
     """
 
+    locked = False
+    attachment: str | None = None
+    _left_open = False
+
     def __init__(self, run: "Run") -> None:
         self._run = run
         self._journal = run.host.journal
         self._stored: dict[str, str] = {}
         self._entries: dict[str, str] = {}
         self._records: list[str] = []
+        self._postponed: list[tuple[Job, str]] = []
         self._prompt = jsonable(run.options["prompt"]) if "prompt" in run.options else None
-        self.locked = False
-        self.attachment: str | None = None
 
     async def lock(self) -> None:
         await self._journal.lock(self._run.id)
@@ -71,7 +83,10 @@ class Ledger:
     async def unlock(self) -> None:
         if self.locked:
             self.locked = False
-            await self._journal.unlock(self._run.id)
+            try:
+                await self._journal.unlock(self._run.id)
+            except Exception as error:  # it then lapses as a dead holder's does
+                self._complain(error)
 
     async def open(self, calls: Sequence[Call]) -> None:
         """Begin a keyed batch, or take up what was stored under its key."""
@@ -79,37 +94,41 @@ class Ledger:
         if "batch" not in self._stored:
             self._stored = {"batch": self._describe(calls)}
             await self._journal.save(self._run.id, self._stored)
-        elif fingerprint(read_batch(self._stored["batch"])["calls"]) != fingerprint(
-            stored_calls(calls)
-        ):
+        elif read_batch(self._stored["batch"])["fingerprint"] != fingerprint(stored_calls(calls)):
             raise ValueError("this key was already used for a batch with different calls")
 
     async def reopen(self, decisions: Decisions) -> tuple[list[Call], dict[str, Any]]:
         """Store the decisions on a paused batch. Returns its calls and its options."""
         run = self._run
-        self._stored = await self._journal.load(run.id)
-        if "batch" not in self._stored:
+        self._stored = stored = await self._journal.load(run.id)
+        if "pause" not in stored:
             raise LookupError(f"the journal has no paused batch '{run.id}'; it may have expired")
-        batch = read_batch(self._stored["batch"])
-        if batch["caller"] != identity_of(run.caller):
+        if read_batch(stored["batch"])["caller"] != identity_of(run.caller):
             raise PermissionError(f"batch '{run.id}' belongs to another caller")
-        self._prompt, self.attachment = batch["prompt"], self._stored.get("attachment")
-        made = {}
+        pause = json.loads(stored["pause"])
+        self._prompt, self.attachment = pause["prompt"], pause["attachment"]
+        given: dict[str, Decision] = {}
         # An answer for one item comes last, to override one for the whole call.
-        for where, given in sorted(decisions.items(), key=lambda pair: type(pair[0]) is tuple):
-            if not isinstance(given, bool | Decision):
+        for where, one in sorted(decisions.items(), key=lambda pair: type(pair[0]) is tuple):
+            if type(one.approved if isinstance(one, Decision) else one) is not bool:
                 raise TypeError(f"the decision on call {where} must be True, False or a Decision")
-            decision = given if isinstance(given, Decision) else Decision(given)
-            for place in self._places(where):
-                request = json.loads(self._stored[f"request:{place}"])
-                if time.time() > request["expires"]:
-                    decision = Decision(False, None, "The request for approval expired.")
-                # The first answer stands: a repeated `resume` must not change what happened.
-                if not self._stored.get(f"decision:{place}"):
-                    made[f"decision:{place}"] = json.dumps(asdict(decision))
-        await self._journal.save(run.id, made)
-        self._stored |= made
-        return [Call(*call) for call in batch["calls"]], batch["options"]
+            decision = one if isinstance(one, Decision) else Decision(one)
+            given |= dict.fromkeys(self._places(where), decision)
+        made = {}
+        for place, decision in given.items():
+            # The first answer stands, so that a repeated `resume` changes nothing. Only an approval
+            # can be taken back, and only while its call has not begun.
+            if earlier := stored.get(f"decision:{place}"):
+                begun = stored.get(f"intent:{place}")
+                if decision.approved or begun or not json.loads(earlier)["approved"]:
+                    continue
+            elif time.time() > json.loads(stored[f"request:{place}"])["expires"]:
+                decision = _EXPIRED
+            made[f"decision:{place}"] = json.dumps(asdict(decision), default=str)
+        if made:
+            await self._journal.save(run.id, made)
+        stored |= made
+        return [Call(*call) for call in pause["calls"]], pause["options"]
 
     def _places(self, where: Any) -> list[str]:
         place = ".".join(map(str, where)) if type(where) is tuple else str(where)
@@ -121,170 +140,163 @@ class Ledger:
         return [name.removeprefix("request:") for name in items]
 
     def _describe(self, calls: Sequence[Call]) -> str:
-        run = self._run
-        only = run.options.get("only")
-        batch = {
-            "version": VERSION,
-            "caller": identity_of(run.caller),
+        caller, meaning = identity_of(self._run.caller), fingerprint(stored_calls(calls))
+        return json.dumps({"version": VERSION, "caller": caller, "fingerprint": meaning})
+
+    def _describe_pause(self, calls: Sequence[Call]) -> str:
+        options = self._run.options
+        only, attachment = options.get("only"), options.get("attachment")
+        pause = {
             "calls": stored_calls(calls),
-            "prompt": self._prompt,
+            "prompt": self._run.secrets.scrub(self._prompt),
+            "attachment": attachment() if attachment else None,
             "options": {
                 "only": only if only is None or isinstance(only, str) else sorted(only),
-                "untrusted": run.options.get("untrusted", False),
+                "untrusted": bool(options.get("untrusted")),
             },
         }
-        return json.dumps(batch)
+        return json.dumps(pause)
 
     def replay(self, job: Job) -> bool:
         """Gives the job its stored result, if it has one that stands."""
-        if text := self._stored.get(f"result:{job.place}"):
+        place, tool = job.place, getattr(job, "tool", None)
+        if text := self._stored.get(f"result:{place}"):
             result, alone = read_result(job, text)
-            if result.error is None or result.error.code != "skipped" or result.attempts:
+            if not _skipped(result):
                 job.result, job.alone, job.recorded = result, alone, True
-        elif self._stored.get(f"intent:{job.place}") and not (
-            hasattr(job, "tool") and job.tool.idempotent
-        ):
-            job.attempts = 1
+                return True
+        if self._stored.get(f"intent:{place}") and not (tool and tool.idempotent):
+            # Its tool may have been removed or changed since.
             job.result = self._run.result_of(job, _INTERRUPTED)
-        return job.result is not None
+            job.writes, job.attempts, job.result.attempts = True, 1, 1
+            job.decision = self._answer(place)
+            return True
+        # What a person was asked is theirs to decide, even if the rules would not ask any more.
+        if f"request:{place}" in self._stored:
+            job.needs_approval = job.alone = True
+        return False
 
     def decision(self, job: Job) -> Decision | None:
         """The stored answer, if it was given for exactly the arguments that the job now has."""
         text = self._stored.get(f"request:{job.place}")
         if text is None:
             return None
-        request = json.loads(text)
-        if request["arguments"] != arguments_digest(job):
-            return None
-        if text := self._stored.get(f"decision:{job.place}"):
-            return Decision(**json.loads(text))
-        if time.time() > request["expires"]:
-            return Decision(False, None, "The request for approval expired.")
-        return None
+        request, answer = json.loads(text), self._answer(job.place)
+        job.reason = job.reason or request["reason"]
+        if answer is None:
+            return _EXPIRED if time.time() > request["expires"] else None
+        changed = answer.approved and request["arguments"] != arguments_digest(job)
+        return None if changed else answer
+
+    def _answer(self, place: str) -> Decision | None:
+        text = self._stored.get(f"decision:{place}")
+        return Decision(**json.loads(text)) if text else None
 
     def request(self, job: Job) -> float:
         """Note that the job waits for approval. Returns when the request expires."""
-        arguments = arguments_digest(job)
-        request = json.loads(self._stored.get(f"request:{job.place}", "{}"))
+        run, place, arguments = self._run, job.place, arguments_digest(job)
+        request = json.loads(self._stored.get(f"request:{place}", "{}"))
         if request.get("arguments") != arguments:
-            request = {"arguments": arguments, "expires": time.time() + self._run.host.approval_ttl}
-            self._entries[f"request:{job.place}"] = json.dumps(request)
-            self._entries[f"decision:{job.place}"] = ""
+            expires, reason = time.time() + run.host.approval_ttl, run.secrets.scrub(job.reason)
+            request = {"arguments": arguments, "expires": expires, "reason": reason}
+            self._entries |= {f"request:{place}": json.dumps(request), f"decision:{place}": ""}
+            self._audit(job, REQUEST)
         return float(request["expires"])
 
     async def intend(self, job: Job) -> None:
         """Record that a write is about to start. If this raises, it must not."""
-        if self.locked or self._journal.durable:
-            entries = {f"intent:{job.place}": "1"} if self.locked else {}
-            try:
-                await self._journal.save(self._run.id, entries, [self._audit(job, "intent")])
-            except Exception as error:
-                self._complain(error)
-                message = "Not run: the journal could not record it first."
-                raise Refusal("tool_error", message, "Try again later.") from error
         job.intended = True
+        if self.locked or self._journal.durable:
+            if self.locked:
+                self._entries[f"intent:{job.place}"] = "1"
+            self._audit(job, INTENT)
+            if not await self._save():
+                message = "Not run: the journal could not record it first."
+                raise ToolError(
+                    message, code="unavailable", retryable=True, suggestion="Try again later."
+                )
 
     async def record(self, job: Job) -> None:
         """Record the result of a job that ran, before anything that depends on it starts."""
-        entries, records = self._conclusion(job)
-        try:
-            await self._journal.save(self._run.id, entries if self.locked else {}, records)
-        except Exception as error:
-            # The call is over and the model needs its result. `close` tries once more.
-            self._complain(error)
-            self._entries |= entries if self.locked else {}
-            self._records += records
+        self._conclude(job)
+        # If this fails, the model still needs the result, and the next save tries again.
+        await self._save()
 
     def settled(self, job: Job) -> None:
-        """Note a result that `record` did not see. It is saved when the batch ends."""
-        if job.provisional or job.items is not None:
-            if job.error and job.error.code == "needs_approval" and job.items is None:
-                self._records.append(self._audit(job, "request"))
-        elif not self._stored.get(f"result:{job.place}"):
-            entries, records = self._conclusion(job)
-            self._entries |= entries if self.locked else {}
-            self._records += records
-
-    def _conclusion(self, job: Job) -> tuple[dict[str, str], list[str]]:
+        """Note a result that `record` did not see. It goes with the next save."""
         assert job.result is not None
+        if job.provisional or job.items is not None:
+            return
+        if not (_skipped(job.result) and self._stored.get(f"result:{job.place}")):
+            self._conclude(job)
+
+    def _conclude(self, job: Job) -> None:
         job.recorded = True
-        entries, records = {}, []
-        if not self.locked:
-            pass
-        elif job.result.ok or not self._run.aborted:
-            entries[f"result:{job.place}"] = write_result(job)
-        elif job.intended and not job.attempts and f"intent:{job.place}" not in self._stored:
-            # What the host cut short is left open, so that the same key can finish it.
-            entries[f"intent:{job.place}"] = ""
-        if job.writes and job.attempts:
-            records.append(self._audit(job, "write"))
-        elif not job.attempts and not job.result.ok:
-            records.append(self._audit(job, "refusal"))
-        return entries, records
+        if self.locked:
+            assert job.result is not None
+            error, intent = job.result.error, f"intent:{job.place}"
+            if error is None or not (self._run.aborted or (error.retryable and not job.attempts)):
+                self._entries[f"result:{job.place}"] = write_result(job)
+            else:
+                self._left_open = True
+                if job.intended and not job.attempts and not self._stored.get(intent):
+                    self._entries[intent] = ""
+        if event := event_of(job):
+            self._audit(job, event)
+
+    def _audit(self, job: Job, event: str) -> None:
+        run = self._run
+        if run.host._has_secrets and not run._closed:
+            self._postponed.append((job, event))  # a call still to come may show it a secret
+        else:
+            self._records.append(audit(run, job, event, self._prompt))
+
+    async def _save(self, paused_until: float | None = None) -> bool:
+        entries, records = self._entries, self._records
+        self._entries, self._records = {}, []
+        try:
+            await self._journal.save(self._run.id, entries, records, paused_until)
+        except Exception as error:
+            self._complain(error)
+            self._entries, self._records = entries | self._entries, records + self._records
+            return False
+        return True
 
     @property
     def unsaved(self) -> bool:
-        return self.locked or bool(self._entries or self._records)
+        return self.locked or bool(self._entries or self._records or self._postponed)
 
     async def close(self, jobs: Sequence[Job], paused_until: float | None) -> bool:
-        """Save what is left. Returns False if that failed."""
-        run, entries = self._run, self._entries
+        """Save what is left, and give up the lock. Returns False if the save failed."""
+        run, saved = self._run, False
         try:
+            self._records += [audit(run, *one, self._prompt) for one in self._postponed]
             if paused_until:
-                for job in jobs:
-                    for one in job.items if job.items is not None else [job]:
-                        assert isinstance(one, Job)
-                        if not one.provisional and f"result:{one.place}" not in self._stored:
-                            entries[f"result:{one.place}"] = write_result(one)
-                if "batch" not in self._stored:
-                    entries["batch"] = self._describe([job.call for job in jobs])
-                if attachment := run.options.get("attachment"):
-                    entries["attachment"] = attachment()
-            # Decided calls that were cut short still have to run, so the batch is kept for them.
-            finished = 0 if self.locked and not run.aborted else None
-            await self._journal.save(run.id, entries, self._records, paused_until or finished)
-        except Exception as error:
+                self._pause(jobs)
+            elif "pause" in self._stored and not (run.aborted or self._left_open):
+                paused_until = 0.0  # else it is kept for the decided calls that have yet to run
+            due = self._entries or self._records or paused_until is not None
+            saved = not due or await self._save(paused_until)
+        except Exception as error:  # from the host's `attachment`
             self._complain(error)
-            return False
         finally:
-            self._entries, self._records = {}, []
-            try:
-                await self.unlock()
-            except Exception as error:
-                self._complain(error)
-        return True
+            await self.unlock()
+        if self._entries and self._records:
+            self._entries = {}  # the journal may have refused only these
+            await self._save()
+        return saved
 
-    def _audit(self, job: Job, event: str) -> str:
-        run, result, secrets = self._run, job.result, self._run.secrets
-        error = result and result.error
-        record = {
-            "time": time.time(),
-            "batch": run.id,
-            "position": job.position,
-            "item": job.item,
-            "call_id": job.call.id,
-            "caller": identity_of(run.caller),
-            "prompt": secrets.scrub(self._prompt),
-            "tool": job.name,
-            "written": secrets.written(job, run.host._has_secrets),
-            "resolved": secrets.resolved(job),
-            "ok": result and result.ok,
-            "result": secrets.value(job) if result and result.ok else None,
-            "error": error and error.code,
-            "message": error and (MASK if holds_secret(job) and job.attempts else error.message),
-            "attempts": job.attempts,
-            "approved": None if job.decision is None else job.decision.approved,
-            "decided_by": None if job.decision is None else job.decision.by,
-            "untrusted": job.taint,
-            "trace_id": run.trace and run.trace.id,
-        }
-        if log := logger("toolweave.audit", logging.INFO):
-            log.info(event, **record)
-        record["event"] = event
-        try:
-            return to_json(record).decode()
-        except ValueError:  # a lone surrogate in an id or a name
-            return json.dumps(record, default=str)
+    def _pause(self, jobs: Sequence[Job]) -> None:
+        calls = [job.call for job in jobs]
+        if "pause" not in self._stored:
+            self._entries["pause"] = self._describe_pause(calls)
+        if not self.locked:
+            self._entries["batch"] = self._describe(calls)
+            for job in jobs:
+                for one in job.items if job.items is not None else [job]:
+                    assert isinstance(one, Job)
+                    if not one.provisional:
+                        self._entries[f"result:{one.place}"] = write_result(one)
 
     def _complain(self, error: Exception) -> None:
         if log := logger("toolweave", logging.ERROR):
@@ -293,3 +305,8 @@ class Ledger:
             log.error(
                 "journal_failed", batch=self._run.id, error=cause, trace_id=trace and trace.id
             )
+
+
+def _skipped(result: Result) -> bool:
+    """A stored skip binds nothing. It only shows that the skip has been audited."""
+    return result.error is not None and result.error.code == "skipped" and not result.attempts

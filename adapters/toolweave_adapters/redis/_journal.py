@@ -229,7 +229,7 @@ class RedisJournal(Journal):
                 "set `appendonly yes`, or pass allow_volatile=True"
             )
         name = f"{self._prefix}format"
-        self._client.set(name, _VERSION, nx=True)
-        if (version := self._client.get(name)) != _VERSION:
+        version = self._client.get(name) or self._client.set(name, _VERSION, nx=True, get=True)
+        if version not in (None, _VERSION):
             raise ValueError(f"the journal on Redis is in format {version!s}; upgrade toolweave")
         self._checked = True
