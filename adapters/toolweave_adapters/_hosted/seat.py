@@ -1,0 +1,137 @@
+"""One call of a framework's turn: where the host's task meets the batch."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from toolweave import Call
+from toolweave._errors import Refusal
+from toolweave._json import jsonable, loads
+from toolweave._references import Reference, scan
+
+_SETTLING = threading.Lock()
+
+
+@dataclass(slots=True)
+class Reply:
+    """What came of one run of a call by the host's executor.
+
+    Attributes:
+        output: What to hand back to the host.
+        value: What references see.
+        failure: Why it did not succeed. An exception may be found transient, and retried.
+        raised: What to raise to the host in place of an output.
+        paused: It waits for a person, as `raised` or `output` tells the host.
+    """
+
+    output: Any = None
+    value: Any = None
+    failure: str | Exception | None = None
+    raised: Exception | None = None
+    paused: bool = False
+
+
+@dataclass(slots=True)
+class Answer:
+    """What the host is to make of a call.
+
+    Attributes:
+        reply: The host's own, if the call ran once and came to an end.
+        text: What the model is to read, unless that is the reply's output.
+        held: It did not run, because of an earlier call that waits for a person.
+    """
+
+    reply: Reply | None
+    text: str | None
+    ok: bool
+    held: bool = False
+
+
+Execute = Callable[[dict[str, Any] | None, bool], Any]
+"""Runs a call and gives a `Reply`, or an awaitable of one.
+
+It takes the resolved arguments, or None where the written ones stand, and whether this is one
+element of an `[each]` call.
+"""
+
+
+class Fate(Enum):
+    OFFERED = auto()
+    """The host has handed it over."""
+    PENDING = auto()
+    """The host will put it to a person, or to a program outside, once the rest have run."""
+    DONE = auto()
+    """It succeeded earlier."""
+    APART = auto()
+    """The host deals with it elsewhere. It holds nothing up, and has no value to refer to."""
+    FAILED = auto()
+    DENIED = auto()
+
+
+def signal() -> Future[Any]:
+    """A future that no waiter can cancel for the others."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class Seat:
+    """Attributes:
+    written: The arguments as the model wrote them. Empty if they are not a JSON object.
+    referring: The parameters that hold references.
+    approved: A person has approved it already.
+    value: What references to it see, once it has succeeded.
+    resolved: The arguments of a pending call that has references, once they are known.
+    """
+
+    fate: Fate | None = None
+    offered: tuple[Execute, Context] | None = None
+    approved = False
+    value: Any = None
+    reply: Reply | None = None
+    resolved: dict[str, Any] | None = None
+
+    def __init__(self, call: Call, verbatim: frozenset[str] = frozenset()) -> None:
+        self.call = call
+        self.written: Mapping[str, Any] = {}
+        if isinstance(call.arguments, str):
+            with suppress(ValueError):
+                if isinstance(parsed := loads(call.arguments), dict):
+                    self.written = parsed
+        elif call.arguments:
+            self.written = call.arguments
+        # An application may have put objects of its own among the model's arguments.
+        self.given = jsonable(self.written)
+        if not isinstance(self.given, dict):
+            self.given = {}
+        self.referring = [k for k, v in self.given.items() if k not in verbatim and _refers(v)]
+        self.arrived: Future[None] = signal()
+        self.answered: Future[Answer] = signal()
+
+    def offer(self, execute: Execute) -> None:
+        """Hand the call over. It will run with this task's context variables."""
+        if self.fate is None and not self.answered.done():
+            self.offered = execute, copy_context()
+        self.settle(Fate.OFFERED)
+
+    def settle(self, fate: Fate, value: Any = None) -> None:
+        """Say what becomes of the call. The first word stands."""
+        with _SETTLING:
+            if self.fate is not None:
+                return
+            self.value, self.fate = value, fate
+        self.arrived.set_result(None)
+
+
+def _refers(value: Any) -> bool:
+    found: list[Reference] = []
+    try:
+        scan(value, found)
+    except (Refusal, RecursionError):  # the batch says what is wrong with it
+        return True
+    return bool(found)
