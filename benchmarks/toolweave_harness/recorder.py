@@ -1,7 +1,4 @@
-"""Records an orchestrator's batches, for `toolweave bench` to replay.
-
-record(orchestrator, "traffic.jsonl")
-"""
+"""Records an orchestrator's batches, for `toolweave bench` to replay."""
 
 import logging
 import os
@@ -13,13 +10,13 @@ from typing import Self
 
 from toolweave import Orchestrator
 from toolweave._executor import Run
-from toolweave._log import logger
 
 from .bench.capture import Capture
-from .bench.script import write_line
+from .bench.script import Batch, write_line
 
 __all__ = ["Recorder", "record"]
 
+_log = logging.getLogger("toolweave")
 _BACKLOG = 10_000
 """Calls that may wait to be written. Each keeps its arguments and its value alive."""
 
@@ -36,6 +33,8 @@ class Recorder:
         self._capture, self._max_bytes = capture, max_bytes
         self.dropped = 0
         self._append(b"")  # a bad path is to fail now, where the programmer sees it
+        # The first line imports things. In the thread, a fork could leave that half done.
+        write_line(Batch([], {}))
         self._start()
         self._observers.append(self._observe)
 
@@ -85,8 +84,8 @@ class Recorder:
             self._waiting -= len(run.planner.jobs)
             self.dropped += failure is not None
             first = failure is not None and self.dropped == 1
-        if first and (log := logger("toolweave", logging.ERROR)):
-            log.error("recording_failed", path=self._path, error=failure)
+        if first:
+            _log.error("Batches are not being recorded in %s: %s", self._path, failure)
 
     def _append(self, line: bytes) -> None:
         # Opened for each line, which goes in one write, so that the file can be rotated or shared.

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from toolweave_harness.audit import opened
 from toolweave_harness.files import InputError, read_json_lines
 from toolweave_harness.loading import load_object
 
@@ -32,15 +33,11 @@ def from_journal(source: str) -> Execution:
 def _records(source: str) -> list[dict[str, Any]]:
     file = Path(source)
     if file.is_file() and file.suffix != ".py":
-        with file.open("rb") as opened:
-            if opened.read(15) != b"SQLite format 3":
+        with file.open("rb") as start:
+            if start.read(15) != b"SQLite format 3":
                 return [one.parse(_Audit).model_dump() for one in read_json_lines(file)]
-        from toolweave._sqlite import SQLiteJournal
-
-        try:
-            return asyncio.run(SQLiteJournal(file).audit())
-        except (OSError, ValueError) as error:
-            raise InputError(str(error)) from None
+        with opened(source, "") as journal:
+            return asyncio.run(journal.audit())
     if ":" not in source:
         raise InputError("no such file; give a journal's file, or module:name", file=source)
     found = load_object(source)

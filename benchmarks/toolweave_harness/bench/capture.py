@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from enum import Enum
 from hashlib import blake2b
 from operator import attrgetter
@@ -14,7 +13,7 @@ from toolweave import Limit, Orchestrator, Result
 from toolweave._claims import Claim, Template, _segment
 from toolweave._executor import Run
 from toolweave._job import Job
-from toolweave._json import loads
+from toolweave._json import parse_arguments
 from toolweave._limit import Capacity, LeakyLimit
 from toolweave._references import Reference, scan
 from toolweave._tool import AnyTool
@@ -116,22 +115,21 @@ class Capture:
             step.arguments = self._arguments(run, job)
             if attempts or step.prevented:
                 step.needs = tuple(self._needs(run, job, batch))
-        if sources and tool.declaration.names:
-            with suppress(Exception):  # from the user's key function
-                self._note_widening(run, job, step, indexes)
+        if sources:
+            step.referenced = _referenced(run, job, indexes)
+            self._note_widening(run, job, step)
         return step
 
-    def _note_widening(self, run: Run, job: Job, step: Step, indexes: dict[Job, int]) -> None:
-        written, known = loads(job.text), dict(job.arguments or job.known)
-        found: list[Reference] = []
-        for name in (job.tool.declaration.names & written.keys()) - job.tool.verbatim:
-            before = len(found)
-            scan(written[name], found)
-            if len(found) > before:
-                known.pop(name, None)
-        if found:
-            step.wide = self._claims(run, job.tool.declaration.claims(known, run.caller, run.deps))
-            step.keyed_by = tuple(sorted({indexes[job.targets[one]] for one in found}))
+    def _note_widening(self, run: Run, job: Job, step: Step) -> None:
+        declaration = job.tool.declaration
+        if awaited := declaration.names & step.referenced.keys():
+            known = {n: v for n, v in (job.arguments or job.known).items() if n not in awaited}
+            try:
+                wide = declaration.claims(known, run.caller, run.deps)
+            except Exception:  # from the user's key function
+                return
+            step.wide = self._claims(run, wide)
+            step.keyed_by = step.sources_of(awaited)
 
     def _arguments(self, run: Run, job: Job) -> dict[str, str]:
         """Those that could fill a key, for what-ifs that declare one."""
@@ -174,6 +172,18 @@ class Capture:
         process = b"" if shared else os.getpid().to_bytes(8)
         data = text.encode(errors="surrogatepass")
         return "#" + blake2b(data, key=self._salt, salt=process, digest_size=6).hexdigest()
+
+
+def _referenced(run: Run, job: Job, indexes: dict[Job, int]) -> dict[str, tuple[int, ...]]:
+    targets = {reference.text: indexes[target] for reference, target in job.targets.items()}
+    referenced = {}
+    for name, value in parse_arguments(job.text, run.host.sizes, False).items():
+        found: list[Reference] = []
+        if name in job.tool.parameters and name not in job.tool.verbatim:
+            scan(value, found)
+        if found:
+            referenced[name] = tuple(sorted({targets[one.text] for one in found}))
+    return referenced
 
 
 def _words(host: Orchestrator) -> frozenset[str]:

@@ -100,13 +100,13 @@ def _comparison(strategies: Sequence[Mapping[str, Any]]) -> Figure:
         axes.barh(row, one["p50"], 0.62, **(look if wrong else {"color": colour}))
         axes.plot([one["p50"], one["p95"]], [row, row], color=_CRITICAL, linewidth=0.8)
         axes.plot(one["p95"], row, "|", color=_CRITICAL)
-        words = duration(one["p50"]) + "  wrong outcome" * wrong
+        words = f"p50 {duration(one['p50'])}" + ", wrong outcome" * wrong
         place: Any = {"xytext": (6, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(words, (one["p95"], row), color=_FAILED if wrong else _CRITICAL, **place)
     axes.set_yticks(range(len(strategies)), [one["label"] for one in strategies])
     axes.set_ylim(len(strategies) - 0.4, -0.6)
-    axes.set_xlim(0, 1.25 * max(one["p95"] for one in strategies) or 0.001)
-    _in_time(axes, "time per batch: the bar and its figure are p50, and the line ends at p95")
+    axes.set_xlim(0, 1.3 * max(one["p95"] for one in strategies) or 0.001)
+    _in_time(axes, "time per batch: bars end at p50, lines at p95")
     return figure
 
 

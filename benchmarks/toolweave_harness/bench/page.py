@@ -51,7 +51,7 @@ def page(report: Report) -> str:
     if example is not None:
         cut = len(example.results) > charts.MAX_CALLS
         part = f"{charts.MAX_CALLS} of its {len(example.results):,} calls." if cut else ""
-        slow = f"Timeline of batch {example.number}, the graph's slow one at p95"
+        slow = f"Timeline of a slow batch (number {example.number}, at the graph's p95)"
         legend = "Solid arrows carry a value. Dashed ones keep conflicting calls in order."
         parts += picture("timeline", slow, part), picture("graph", "Its graph", legend)
         parts.append(_table(_calls(example)))
@@ -84,9 +84,12 @@ def _calls(example: Example) -> Table:
     for index in charts.shown(example)[0]:
         step, result = example.batch.steps[index], example.results[index]
         arguments = listing((f"{name}={value}" for name, value in step.arguments.items()), 4)
-        why = [link.reason for link in reasons[index][:3]] + ["…"] * (len(reasons[index]) > 3)
+        why = [f"{link.source + 1} ({link.reason})" for link in reasons[index][:3]]
+        why += ["…"] * (len(reasons[index]) > 3)
         call = f"{shorten(step.tool)}({arguments if step.arguments else ''})"
         outcome = shorten(result.error.code) if result.error else "ok"
         waited = duration(sum(result.waited.values()))
         rows.append([str(index + 1), call, duration(busy(result)), waited, "; ".join(why), outcome])
-    return Table("Its calls", ["", "call", "ran", "waited", "edges", "result"], rows, (0, 2, 3))
+    return Table(
+        "Its calls", ["", "call", "ran", "waited", "comes after", "result"], rows, (0, 2, 3)
+    )

@@ -64,6 +64,7 @@ class Step:
     Attributes:
         seconds: Each attempt's time in the tool.
         sources: The indexes of the earlier steps whose values it uses.
+        referenced: Those, by the argument that they fill.
         wide: Its claims until the steps in `keyed_by` have given the rest of its keys.
         alone: It keeps its order with every write, as a call that may need approval does.
         needs: The limit, the tenant and the cost, for each limit it passes.
@@ -77,6 +78,7 @@ class Step:
     seconds: Seconds = 0.0
     keys: Keys = ()
     sources: tuple[Index, ...] = ()
+    referenced: dict[str, tuple[Index, ...]] = field(default_factory=dict)
     wide: Keys | None = None
     keyed_by: tuple[Index, ...] = ()
     alone: bool = False
@@ -88,6 +90,9 @@ class Step:
     error: str | None = None
     gathers: bool = False
     arguments: dict[str, str] = field(default_factory=dict)
+
+    def sources_of(self, arguments: Iterable[str]) -> tuple[int, ...]:
+        return tuple(sorted({one for name in arguments for one in self.referenced.get(name, ())}))
 
     @property
     def prevented(self) -> bool:
@@ -117,8 +122,8 @@ class Batch:
                 raise ValueError(f"`steps[{index}]` calls {step.tool!r}, which is not in `tools`")
             if step.sources and max(step.sources) >= index:
                 raise ValueError(f"`steps[{index}].sources` must be indexes of earlier steps")
-            if step.keyed_by and not set(step.keyed_by) <= set(step.sources):
-                raise ValueError(f"`steps[{index}].keyed_by` must be some of its sources")
+            if not {*step.keyed_by, *step.sources_of(step.referenced)}.issubset(step.sources):
+                raise ValueError(f"`steps[{index}]` is keyed by or refers to what is no source")
             for limit, _, _ in step.needs:
                 if limit not in self.limits:
                     raise ValueError(f"`steps[{index}]` needs {limit!r}, which is not in `limits`")

@@ -15,17 +15,17 @@ def latency_of(rng: Random, typical: float) -> Latency:
     return lambda: round(typical * rng.lognormvariate(0, 0.5), 6)
 
 
-def _fan_out(rng: Random, latency: Latency, calls: int) -> Batch:
+def _fan_out(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
     steps = [Step("get_weather", latency(), arguments={"city": str(n)}) for n in range(calls)]
     return Batch(steps, {"get_weather": _PURE})
 
 
-def _chain(rng: Random, latency: Latency, calls: int) -> Batch:
+def _chain(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
     steps = [Step("follow", latency(), sources=(n - 1,) if n else ()) for n in range(calls)]
     return Batch(steps, {"follow": _PURE})
 
 
-def _diamond(rng: Random, latency: Latency, calls: int) -> Batch:
+def _diamond(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
     middle = range(1, max(2, calls - 1))
     steps = [
         Step("search", latency()),
@@ -35,8 +35,8 @@ def _diamond(rng: Random, latency: Latency, calls: int) -> Batch:
     return Batch(steps, dict.fromkeys(("search", "fetch", "summarise"), _PURE))
 
 
-def _coding_edits(rng: Random, latency: Latency, calls: int) -> Batch:
-    project, steps = f"project{rng.getrandbits(32):08x}", []
+def _coding_edits(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
+    project, steps = f"repo{number}", []
     for _ in range(calls):
         path = f"{rng.randrange(10)}.py"
         tool, mode = ("edit_file", "writes") if rng.random() < 0.4 else ("read_file", "reads")
@@ -49,7 +49,7 @@ def _coding_edits(rng: Random, latency: Latency, calls: int) -> Batch:
     return Batch(steps, tools)
 
 
-def _rate_limited(rng: Random, latency: Latency, calls: int) -> Batch:
+def _rate_limited(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
     steps = [
         Step("read_notes", latency())
         if n % 2
@@ -60,7 +60,7 @@ def _rate_limited(rng: Random, latency: Latency, calls: int) -> Batch:
     return Batch(steps, {"search": _PURE, "read_notes": _PURE}, limits)
 
 
-def _flaky(rng: Random, latency: Latency, calls: int) -> Batch:
+def _flaky(number: int, rng: Random, latency: Latency, calls: int) -> Batch:
     steps = []
     for _ in range(calls):
         luck = rng.random()
@@ -84,4 +84,5 @@ SHAPES = {
 def shaped(name: str, batches: int, calls: int | None, typical: float, seed: int) -> Script:
     make, usual = SHAPES[name]
     rng = Random(f"{name} {seed}")
-    return Script.of(make(rng, latency_of(rng, typical), calls or usual) for _ in range(batches))
+    latency = latency_of(rng, typical)
+    return Script.of(make(n, rng, latency, calls or usual) for n in range(1, batches + 1))

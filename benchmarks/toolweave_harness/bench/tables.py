@@ -51,7 +51,8 @@ def graph_of(data: Data) -> Data:
 
 def heading(data: Data) -> tuple[str, str]:
     workload, settings = data["workload"], data["settings"]
-    size = f"{workload['batches']:,} batches, {workload['calls']:,} calls, {settings['load']}"
+    batches = f"{workload['batches']:,} batch{'es' * (workload['batches'] > 1)}"
+    size = f"{batches}, {workload['calls']:,} calls, {settings['load']}"
     latency = {"recording": "Recorded latencies", "tools": "Real tools"}.get(workload["kind"])
     latency = latency or f"Simulated latency (median {duration(settings['latency'])})"
     runs = f"{settings['repeat']} run{'s' * (settings['repeat'] > 1)} from seed {settings['seed']}"

@@ -91,10 +91,18 @@ def _tool(script: Script, name: str, setting: str, value: str) -> Script:
     templates = [] if value == "[]" else [one.strip() for one in value.split(",") if one.strip()]
     makers = [_key_maker(script, name, one) for one in templates if setting != "read_only"]
 
+    fields = [] if setting == "read_only" else _FIELD.findall(value)
+
     def declare(step: Step) -> dict[str, Any]:
-        keys = [ANYTHING] if setting == "read_only" else [make(step) for make in makers]
-        fields = {"keys": () if step.gathers else tuple((key, mode) for key in keys)}
-        return fields | {"wide": None, "keyed_by": ()} | (_UNASKED if mode == READ else {})
+        def claims(arguments: dict[str, str]) -> Any:
+            keys = [ANYTHING] if setting == "read_only" else [make(arguments) for make in makers]
+            return () if step.gathers else tuple((key, mode) for key in keys)
+
+        keyed_by = step.sources_of(fields)
+        known = {name: one for name, one in step.arguments.items() if name not in step.referenced}
+        wide = claims(known) if keyed_by else None
+        changes = {"keys": claims(step.arguments), "wide": wide, "keyed_by": keyed_by}
+        return changes | (_UNASKED if mode == READ else {})
 
     spec = replace(script.tools[name], writes=mode == WRITE)
     return replace(script.changed(name, declare), tools=script.tools | {name: spec})
@@ -103,7 +111,7 @@ def _tool(script: Script, name: str, setting: str, value: str) -> Script:
 _UNASKED: dict[str, Any] = {"alone": False, "approval": 0.0}
 
 
-def _key_maker(script: Script, tool: str, template: str) -> Callable[[Step], Key]:
+def _key_maker(script: Script, tool: str, template: str) -> Callable[[dict[str, str]], Key]:
     """Fills a template from a step's arguments, whose hashes are equal where the values were."""
     segments = [one for one in re.split(r"[:/](?![^{]*\})", template) if one]
     known = {name for step in script.steps() if step.tool == tool for name in step.arguments}
@@ -112,10 +120,10 @@ def _key_maker(script: Script, tool: str, template: str) -> Callable[[Step], Key
             raise ValueError(f"{segment} must be a whole argument in braces: {listing(known)}")
     files = _files(script) if segments[:1] == ["file"] and len(segments) == 2 else {}
 
-    def make(step: Step) -> Key:
+    def make(arguments: dict[str, str]) -> Key:
         key = []
         for segment in segments:
-            if (part := step.arguments.get(segment[1:-1]) if "{" in segment else segment) is None:
+            if (part := arguments.get(segment[1:-1]) if "{" in segment else segment) is None:
                 break  # as in the core, a value that is absent widens the key
             key.append(part)
         return files.get(key[-1], tuple(key)) if key else ANYTHING

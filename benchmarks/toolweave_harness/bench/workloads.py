@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
-from typing import Any, Literal
-
-from pydantic import BaseModel
+from typing import Literal
 
 from toolweave import Call, Orchestrator
 from toolweave._errors import listing
+from toolweave_adapters import OpenAIChat
+from toolweave_adapters._formats import detect
 from toolweave_harness.files import InputError, Record, read_json_lines, read_text
 from toolweave_harness.importers import ImportedPlan, read_plans, stand_ins
+from toolweave_harness.saved import SavedTurn, _as_message
 
 from .capture import Capture
 from .clock import VirtualLoop
@@ -75,7 +76,14 @@ def load(
         return _own(file, setup, batches, latency)
     if not first:
         raise InputError("holds no batches", file=file)
-    return _recording(file, batches) if f'"{FORMAT}"' in first else _plans(file, batches, latency)
+    if f'"{FORMAT}"' in first:
+        return _recording(file, batches)
+    try:
+        return _plans(file, batches, latency)
+    except InputError as error:
+        if '"arguments"' in first and '"output"' not in first:
+            raise InputError(f"{error}. If these are batches for your tools, add --tools") from None
+        raise
 
 
 def _recording(file: Path, count: int | None) -> Workload:
@@ -86,12 +94,7 @@ def _recording(file: Path, count: int | None) -> Workload:
 
 
 def _plans(file: Path, count: int | None, typical: float) -> Workload:
-    try:
-        plans = read_plans(file)[:count]
-    except InputError as error:
-        if "`output` is missing" not in str(error):
-            raise
-        raise InputError(f"{error}. If these are batches for your tools, add --tools") from None
+    plans = read_plans(file)[:count]
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         outlines = [batch for plan in plans for batch in runner.run(_outline(plan)) if batch.steps]
     if not outlines:
@@ -132,26 +135,9 @@ def _own(file: Path, setup: Setup, count: int | None, latency: float) -> Workloa
     )
 
 
-class _Written(BaseModel, extra="forbid"):
-    name: str
-    arguments: dict[str, Any] | str | None = None
-    id: str = ""
-
-
 def _calls(record: Record, host: Orchestrator) -> list[Call]:
-    """A list of calls, alone or under `calls`, or else a provider's response or message."""
-    from toolweave_adapters._formats import detect
-
-    value = record.value
-    if (adapter := detect(value)) is not None:
-        try:
-            return adapter(host).calls(value)
-        except (TypeError, ValueError) as error:
-            raise record.error(str(error)) from None
-    value = value.get("calls") if isinstance(value, dict) else value
-    if not isinstance(value, list):
-        raise record.error('expected a list of {"name", "arguments"}, or a provider\'s response')
-    written = replace(record, value=value).parse(list[_Written])
-    return [
-        Call(one.id or f"call_{n}", one.name, one.arguments) for n, one in enumerate(written, 1)
-    ]
+    """A line holds whatever `toolweave run` takes as a file."""
+    where, source = f"{record.file}, line {record.line}", record.value
+    if detect(source) is None:
+        source = _as_message(source, where)
+    return SavedTurn(where, detect(source) or OpenAIChat, source).calls(host)

@@ -10,6 +10,7 @@ import typer
 
 from toolweave_harness.files import InputError
 from toolweave_harness.loading import ToolsOption, load_object, load_orchestrator
+from toolweave_harness.options import CallerOption
 from toolweave_harness.terminal import note, print_json, to_json
 from toolweave_harness.tracing import TraceOption, traced
 
@@ -65,7 +66,7 @@ def command(
         typer.Option(
             metavar="STRATEGY",
             help="Beside serial and graph, just this: gather, barriers, locks, a peer, or none."
-            " May be repeated.",
+            " Repeatable.",
         ),
     ] = None,
     what_if: Annotated[
@@ -73,7 +74,7 @@ def command(
         typer.Option(
             metavar="CHANGE",
             help="Predict a change: search.rate=2x, 'lookup.reads=user:{id}', traffic=3x."
-            " May be repeated.",
+            " Repeatable.",
         ),
     ] = None,
     tools: ToolsOption = None,
@@ -83,7 +84,10 @@ def command(
     ] = False,
     reset: Annotated[str | None, _object("A function to call before each trial.")] = None,
     state: Annotated[str | None, _object("A function that describes the tools' data.")] = None,
-    caller: Annotated[str | None, _object("The caller of each batch.")] = None,
+    caller: CallerOption = None,
+    scope: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Grant the caller a scope. Repeatable.")
+    ] = None,
     deps: Annotated[str | None, _object("The deps of each batch.")] = None,
     journal: Annotated[
         str | None,
@@ -115,7 +119,7 @@ def command(
         raise InputError("--latency takes seconds, from 0 to 3600")
     _check_outputs([save, html], Path(workload))
     saved = compare and comparing.read_saved(compare)
-    setup = _setup(tools, allow_writes, reset=reset, state=state, caller=caller, deps=deps)
+    setup = _setup(tools, allow_writes, caller, scope, reset=reset, state=state, deps=deps)
     work = workloads.load(workload, batches=batches, calls=calls, latency=latency, setup=setup)
     recorded = work.kind == "recording"
     virtual = recorded if clock is None else clock is Clock.virtual
@@ -169,19 +173,29 @@ def _show_journal(source: str, as_json: bool) -> None:
         tables.show(tables.execution(metrics, "Writes and refusals in the journal"))
 
 
-def _setup(tools: str | None, allow_writes: bool, **specs: str | None) -> "Setup | None":
+def _setup(
+    tools: str | None,
+    allow_writes: bool,
+    caller: str | None,
+    scopes: list[str] | None,
+    **specs: str | None,
+) -> "Setup | None":
+    from toolweave import Caller
     from toolweave_harness.bench.own import Setup
 
     given = {name: spec for name, spec in specs.items() if spec}
     if tools is None:
-        if given or allow_writes:
-            raise InputError(f"--{next(iter(given), 'allow-writes')} goes with --tools")
+        others = {"allow-writes": allow_writes, "caller": caller, "scope": scopes}
+        if stray := next((name for name, value in (given | others).items() if value), None):
+            raise InputError(f"--{stray} goes with --tools")
         return None
     found = {name: load_object(spec) for name, spec in given.items()}
     hooks = {name: found.pop(name) for name in ("reset", "state") if name in found}
     for name, hook in hooks.items():
         if not callable(hook):
             raise InputError(f"--{name} takes a function, and {given[name]} is not one")
+    if caller or scopes:
+        found["caller"] = Caller(caller or "bench", scopes or ())
     return Setup(host=load_orchestrator(tools), allow_writes=allow_writes, options=found, **hooks)
 
 
