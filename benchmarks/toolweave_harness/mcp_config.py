@@ -88,7 +88,7 @@ def _declared(server: str, declare: Any) -> dict[str, dict[str, Any]]:
             cause = "there is no such option"
         raise ValueError(f"MCP server {server!r}: `declare.{where}`: {cause}") from None
     return {
-        pattern: {name: getattr(options, name) for name in options.model_fields_set}
+        pattern: {name: value for name, value in options if name in options.model_fields_set}
         for pattern, options in parsed.items()
     }
 

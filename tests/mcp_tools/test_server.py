@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -261,7 +262,7 @@ async def test_the_command_makes_the_filesystem_server_safe_for_any_host(mode, p
     (tmp_path / "mine.py").write_text(
         "from toolweave import tool\n"
         "print('importing')\n"
-        "@tool(reads=[])\n"
+        "@tool(reads=[], scopes='notes')\n"
         "def read_file() -> str:\n"
         "    print('noise')\n"
         "    return 'mine'\n"
@@ -269,7 +270,7 @@ async def test_the_command_makes_the_filesystem_server_safe_for_any_host(mode, p
     files = {"command": program("mcp-server-filesystem"), "args": [str(tmp_path)], "trusted": True}
     files["declare"] = {"edit_file": {"confirm": False}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"fs": files}}))
-    arguments = ["serve", "--tools", "mine", "--mcp", "mcp.json"]
+    arguments = ["serve", "--tools", "mine", "--mcp", "mcp.json", "--scope", "notes"]
     command = StdioServerParameters(command=TOOLWEAVE, args=arguments, cwd=tmp_path)
     asked = []
     async with Client(command, mode=mode, elicitation_callback=ticking(asked)) as host:
@@ -293,6 +294,17 @@ def test_the_command_ends_with_its_input_and_says_what_is_missing(tmp_path):
     ended = serve("--mcp", "none.json")
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "", "")
     assert "give --tools, --mcp or both" in serve().stderr
+
+
+def test_ctrl_c_ends_the_command_while_its_input_is_open(tmp_path):
+    (tmp_path / "none.json").write_text('{"mcpServers": {}}')
+    command = [TOOLWEAVE, "serve", "--mcp", tmp_path / "none.json"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline())["id"] == 1
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == -signal.SIGINT
 
 
 def test_without_the_extra_only_this_import_fails_and_says_what_to_install():
