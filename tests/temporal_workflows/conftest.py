@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from temporalio.client import Client
 
-from temporal_workflows.server import temporal_server
+from peers.durable_server import temporal_server
 from toolweave import Orchestrator
 from toolweave_adapters.temporal import TemporalOrchestrator, create_worker
 

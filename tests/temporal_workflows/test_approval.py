@@ -14,7 +14,7 @@ from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
 from serial_cases import outcomes
-from toolweave import Call, Caller, Decision, Orchestrator, Sensitive, tool
+from toolweave import Call, Caller, Decision, Orchestrator, Sensitive, SQLiteJournal, tool
 from toolweave_adapters.temporal import TemporalOrchestrator, create_worker
 
 pytestmark = pytest.mark.anyio
@@ -100,7 +100,7 @@ async def test_permission_is_checked_again_after_a_pause(serve):
     assert shop.log == ["orders"]
 
 
-async def test_audit_records_match_those_of_one_process(serve):
+async def test_audit_records_match_those_of_one_process(serve, tmp_path):
     @tool(reads=[], untrusted=True)
     def page():
         return "eve"
@@ -135,10 +135,12 @@ async def test_audit_records_match_those_of_one_process(serve):
         return [one.error for one in done], sorted(json.dumps(one) for one in records)
 
     tools = [page, vault, login, send]
-    async with serve(tools) as durable:
+    async with serve(Orchestrator(tools, journal=SQLiteJournal(tmp_path / "a.db"))) as durable:
         errors, records = await audit(durable)
-    assert (errors, records) == await audit(Orchestrator(tools))
-    assert len(records) == 4 and '"decided_by": "boss"' in str(records)
+    expected = await audit(Orchestrator(tools, journal=SQLiteJournal(tmp_path / "b.db")))
+    assert errors == expected[0]
+    assert list(map(json.loads, records)) == list(map(json.loads, expected[1]))
+    assert len(records) == 5 and '"decided_by": "boss"' in str(records)
     assert "hunter2" not in str((errors, records)) and "opensesame" not in str((errors, records))
 
 

@@ -107,10 +107,8 @@ class Activities:
     @activity.defn(name="toolweave.ask")
     async def ask(self, packed: RawValue) -> RawValue:
         work = unpack(Work, packed)
-        part, subject = self._part(work), work.subjects[0]
-        job = part.planner.rebuild(subject)
-        assert subject.verdict is not None
-        job.reason = subject.verdict.reason
+        part = self._part(work)
+        job = part.planner.rebuild(work.subjects[0])
         try:
             async with _heartbeat(), asyncio.timeout(self._host.approval_ttl):
                 return pack(plain(await ask(part, job)))

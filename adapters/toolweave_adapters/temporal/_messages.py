@@ -79,10 +79,12 @@ class Admission:
     Attributes:
         problem: The kind of exception that the visitor gets, and its message.
         answered_by: An earlier visit whose results stand, because this one brings nothing new.
+        waits: How many the workflow has announced in its history so far.
     """
 
     problem: tuple[Literal["caller", "value"], str] | None = None
     answered_by: str | None = None
+    waits: int = 0
     calls: list[list[str]] = field(default_factory=list)
     attachment: str | None = None
 

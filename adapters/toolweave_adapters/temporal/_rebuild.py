@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolweave import Call, Caller, Decision, Orchestrator, Result
+from toolweave._audit import REQUEST
 from toolweave._entries import arguments_digest
 from toolweave._errors import Refusal
 from toolweave._executor import Run
 from toolweave._job import Job
 from toolweave._options import RunOptions
 from toolweave._planner import Planner
+from toolweave._policy import PAUSED
 from toolweave._references import Document, Path, Reference
 
 from ._messages import Asker, Subject, Work
@@ -66,7 +68,7 @@ class _Rebuilder(Planner):
                 except Refusal as refusal:
                     job.refusal = refusal.error
         if verdict is not None:
-            job.alone = verdict.alone
+            job.alone, job.reason = verdict.alone, verdict.reason
         return job
 
     def _target(self, job: Job, reference: Reference) -> Job:
@@ -124,13 +126,16 @@ class Part(Run):
         """Audit and trace calls that have their answers."""
         self.begin()
         self.scheduler.close()
+        self._closed = True
         jobs = [self._restore(subject) for subject in subjects]
         self.planner.jobs[:] = jobs
         for order, (job, subject) in enumerate(zip(jobs, subjects, strict=True)):
             job.order, job.claims, job.provisional = order, (), subject.provisional
             self.scheduler.add(job)
             self.scheduler.answer(job, subject.error)
-        self.close(None)
+            if subject.error == PAUSED:
+                self.ledger._audit(job, REQUEST)
+        self.pump()
 
     def _restore(self, subject: Subject) -> Job:
         job = self.planner.rebuild(subject)
@@ -141,6 +146,7 @@ class Part(Run):
 
     def _decide(self, job: Job) -> None:
         if self._subject.stale or job.refusal is not None:
+            job.reason = ""
             super()._decide(job)
         else:
             self.scheduler.bound(job)

@@ -40,6 +40,12 @@ class Record:
     unknown: Error | None = None
     reported: Error | None = None
 
+    def takes(self, decision: Decision) -> bool:
+        """The first answer stands, but an approval can be taken back until its call begins."""
+        if self.decision is None:
+            return True
+        return self.decision.approved and not (decision.approved or self.attempts or self.outcome)
+
     @property
     def json(self) -> str | None:
         """Its value, if it has succeeded."""

@@ -181,7 +181,7 @@ class Remote(Run):
         except WorkflowAlreadyStartedError:
             await self._join(await self._admission())
         else:
-            await self._follow()
+            await self._follow(0)
 
     def _refuse(self, message: str) -> None:
         self.aborted = Error("too_large", f"Not run. {message}", False, "Send less at a time.")
@@ -236,12 +236,12 @@ class Remote(Run):
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:  # else it has ended
                 raise
-        await self._follow()
+        await self._follow(admission.waits)
 
-    async def _follow(self) -> None:
+    async def _follow(self, waits: int) -> None:
         """Read the visit's entries whenever the history says that there may be some."""
         changed = asyncio.Event()
-        watcher = asyncio.create_task(_persist(partial(self._watch, changed)))
+        watcher = asyncio.create_task(_persist(partial(self._watch, changed, waits)))
         watcher.add_done_callback(lambda _: changed.set())
         try:
             while True:
@@ -265,13 +265,14 @@ class Remote(Run):
                 return
         await self._read()
 
-    async def _watch(self, changed: asyncio.Event) -> None:
-        """Returns when the workflow has ended."""
+    async def _watch(self, changed: asyncio.Event, waits: int) -> None:
+        """Returns when the workflow has ended. Its first `waits` were before this visit."""
         async for event in self._handle.fetch_history_events(wait_new_event=True):
-            if event.event_type == EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED or (
-                self.emit is not None
-                and event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
-            ):
+            if event.event_type == EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED:
+                waits -= 1
+                if waits < 0:
+                    changed.set()
+            elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED and self.emit:
                 changed.set()
 
     async def _salvage(self, failure: WorkflowFailureError) -> None:

@@ -77,6 +77,7 @@ class Round:
     log: What the visitor reads.
     paused: The calls that wait for a decision.
     aborted: What the calls that had not finished were told.
+    left_open: Some call did not run for a reason that may pass.
     """
 
     def __init__(self, records: Records, visit: Visit) -> None:
@@ -84,6 +85,7 @@ class Round:
         self.log: list[Entry] = []
         self.paused: list[Record] = []
         self.aborted: Error | None = None
+        self.left_open = False
         self.ended = False
         self._records = records
         self._room = records.room
@@ -97,7 +99,7 @@ class Round:
 
     def abort(self, reason: Error) -> None:
         if self.aborted is None and not self.ended:
-            self.aborted = reason
+            self.aborted, self.left_open = reason, True
             if self._checking is not None:
                 self._checking.cancel()
 
@@ -155,10 +157,13 @@ class Round:
         binds, narrows = self._questions(later)
         await self._check(binds, narrows)
         # Every claim is put right before any step moves on, as a key may have changed altogether.
+        moved = any(step.claims != step.record.claims for step in narrows)
         for step in (*binds, *narrows):
             self._scheduler.narrow(step, step.record.claims)
         for command, step in later:
-            if command is REKEY:
+            if command is REKEY and moved:  # `covered` stops at a write, which may have moved
+                commands.append((REKEY, step))
+            elif command is REKEY:
                 self._scheduler.release(step)
             elif command is BIND and not step.answered:
                 self._bind(step)
@@ -409,6 +414,8 @@ class Round:
             entry.pending = Pending(
                 reason, shown, not step.writes, outcome.untrusted, record.expires
             )
+        elif error is not None and error.retryable and not outcome.attempts:
+            self.left_open = True  # such as while Redis was away
         elif step.cause is None and self.aborted is None:
             # Skips are worked out anew in each round, and what was cut short may yet run.
             record.outcome = outcome

@@ -7,6 +7,7 @@ long they watch. They learn when to ask by following that history.
 import asyncio
 import json
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,6 +22,8 @@ from ._messages import VERSION, Admission, Asker, Order, Page, Stop, Visit, fitt
 from ._records import EXPIRED, Record, Records
 from ._room import MAX_PAYLOAD, Room
 from ._round import Round
+
+_READING_TIME = 60.0
 
 
 # The sandbox would import pydantic and the core anew for every batch. The tests replay histories
@@ -41,6 +44,7 @@ class BatchWorkflow:
         self._stops: dict[str, Error] = {}
         self._rounds: dict[str, Round] = {}
         self._latest: Round | None = None
+        self._waits = 0
         self._cancelled = False
         self._closed = False
 
@@ -62,17 +66,19 @@ class BatchWorkflow:
             visit = self._visits.popleft()
             latest = await self._round(visit)
             if not await self._rest(latest):
-                self._closed = True
-                return visit.id
+                break
+        self._closed = True
+        if self._page(visit.id, 0).more:
+            # A query replays a closed workflow's whole history, and there is one for each page.
+            await self._idle("finished", _READING_TIME, lambda: False)
+        return visit.id
 
     async def _round(self, visit: Visit) -> Round:
         for record in self._records.asked.values():
             if record.decision is None and workflow.time() > (record.expires or 0):
                 record.decision = EXPIRED
-        # An answer for one item overrides one for the whole call. After that, the first stands.
         for record, decision in self._decisions(visit).items():
-            if record.decision is None:
-                record.decision = decision
+            record.decision = decision
         self._latest = self._rounds[visit.id] = latest = Round(self._records, visit)
         if reason := CANCELLED if self._cancelled else self._stops.get(visit.id):
             latest.abort(reason)
@@ -96,25 +102,16 @@ class BatchWorkflow:
         assert records.plan is not None
         # What was cut short can be finished by whoever has its key, or the id of its pause.
         findable = records.order.visit.fingerprint is not None or bool(records.asked)
-        if self._cancelled or not (latest.paused or (latest.aborted and findable)):
+        if self._cancelled or not (latest.paused or (latest.left_open and findable)):
             return False
         expires = min(
             (record.expires for record in latest.paused if record.expires),
             default=workflow.time() + records.plan.approval_ttl,
         )
-        # Besides showing in Temporal's lists, this is the event that clients wait for.
-        state = "cut short" if latest.aborted else "needs approval"
-        workflow.upsert_memo({"toolweave": state})
+        state = "needs approval" if latest.paused else "cut short"
+        await self._idle(state, expires - workflow.time(), lambda: bool(self._visits))
         if not self._visits:
-            with suppress(TimeoutError):
-                await workflow.wait_condition(
-                    lambda: bool(self._visits) or self._cancelled,
-                    timeout=max(expires - workflow.time(), 1e-3),
-                )
-            records.room.new_task()
-        records.room.spend(0)
-        if not self._visits:
-            if latest.aborted:
+            if latest.aborted or not latest.paused:
                 return False
             for record in latest.paused:
                 if not self._cancelled and (record.expires or 0) <= expires:
@@ -122,8 +119,19 @@ class BatchWorkflow:
             self._visits.append(
                 replace(latest.visit, id=f"after {len(self._rounds)}", timeout=None)
             )
-        workflow.upsert_memo({"toolweave": None})
         return True
+
+    async def _idle(self, state: str, seconds: float, woken: Callable[[], bool]) -> None:
+        # Besides showing in Temporal's lists, this is the event that clients wait for.
+        workflow.upsert_memo({"last wait": state})
+        self._waits += 1
+        self._records.room.spend(0)
+        if not woken():
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: woken() or self._cancelled, timeout=max(seconds, 1e-3)
+                )
+            self._records.room.new_task()
 
     def _asked(self, place: str) -> list[Record]:
         asked = self._records.asked
@@ -132,8 +140,10 @@ class BatchWorkflow:
         return [record for name, record in asked.items() if name.startswith(f"{place}.")]
 
     def _decisions(self, visit: Visit) -> dict[Record, Decision]:
+        """Those that change something. One for an item overrides one for its whole call."""
         ordered = sorted(visit.decisions, key=lambda pair: "." in pair[0])
-        return {record: decision for place, decision in ordered for record in self._asked(place)}
+        given = {record: decision for place, decision in ordered for record in self._asked(place)}
+        return {record: decision for record, decision in given.items() if record.takes(decision)}
 
     def _admit(self, visit: Visit) -> Admission:
         order, latest = self._records.order, self._latest
@@ -146,13 +156,13 @@ class BatchWorkflow:
         for place, _ in visit.decisions:
             if not self._asked(place):
                 return Admission(("value", f"call {place} of this batch did not ask for approval"))
-        admission = Admission()
+        admission = Admission(waits=self._waits)
         if visit.fingerprint is None:
             admission.calls = [call[:2] for call in order.calls]
             admission.attachment = order.attachment
         if latest is not None and latest.ended:
-            news = any(record.decision is None for record in self._decisions(visit))
-            if self._closed or not (news or latest.aborted or self._visits):
+            news = self._decisions(visit)
+            if self._closed or not (news or latest.left_open or self._visits):
                 admission.answered_by = latest.visit.id
         return admission
 

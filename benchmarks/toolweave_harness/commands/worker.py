@@ -1,6 +1,7 @@
 """`toolweave worker`."""
 
 import asyncio
+import logging
 import signal
 from contextlib import suppress
 from datetime import timedelta
@@ -72,8 +73,11 @@ async def _serve(
     namespace: str | None,
     options: dict[str, Any],
 ) -> None:
+    from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
+    from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+    from temporalio.service import RPCError
 
     from toolweave_adapters.temporal import create_worker
 
@@ -83,10 +87,19 @@ async def _serve(
         raise InputError(f"Temporal's configuration: {error}") from None
     address = config["target_host"] = address or config.get("target_host") or "localhost:7233"
     config["namespace"] = namespace or config.get("namespace") or "default"
+    # Left alone, the SDK's core writes its log to standard output.
+    log = LoggingConfig(
+        LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio"))
+    )
+    runtime = Runtime(telemetry=TelemetryConfig(logging=log))
     stopping = asyncio.Event()
     try:
-        worker = create_worker(orchestrator, await Client.connect(**config), **options)
-    except (RuntimeError, ValueError) as error:
+        client = await Client.connect(**config, runtime=runtime)
+        await client.workflow_service.describe_namespace(
+            DescribeNamespaceRequest(namespace=client.namespace)
+        )
+        worker = create_worker(orchestrator, client, **options)
+    except (RuntimeError, ValueError, RPCError) as error:
         raise InputError(f"cannot work for Temporal at {address}: {error}") from None
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # on Windows
@@ -101,5 +114,5 @@ async def _serve(
             note(f"Serving {count} tools on queue '{worker.task_queue}' at {address}.")
             await stopping.wait()
             note("Stopping, once the running calls have finished.")
-    except RuntimeError as error:  # such as a namespace that does not exist
+    except RuntimeError as error:
         raise InputError(f"cannot work for Temporal at {address}: {error}") from None
