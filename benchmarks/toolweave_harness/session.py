@@ -1,6 +1,10 @@
 """One `toolweave run`: a turn, then rounds of approval while there is someone to answer."""
 
+import asyncio
+import json
+import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,10 +50,10 @@ class Session:
 
     async def resume(self, orchestrator: Orchestrator, batch_id: str) -> None:
         stored = await orchestrator.journal.load(batch_id)
-        if "batch" not in stored:
-            raise InputError(f"the journal has no batch '{batch_id}'; check the id and --journal")
+        if "pause" not in stored:
+            raise InputError(f"the journal has no paused batch '{batch_id}'")
         try:
-            name = Paused.loads(stored.get("attachment")).format
+            name = Paused.loads(json.loads(stored["pause"])["attachment"]).format
         except ValueError as error:
             raise InputError(f"batch '{batch_id}' cannot be resumed here: {error}") from None
         adapter = next(one for one in FORMATS.values() if one.__name__ == name)(orchestrator)
@@ -84,6 +88,18 @@ class Session:
             where = request.position if request.item is None else (request.position, request.item)
             decisions[where] = decision
         return decisions
+
+
+def stop_on_sigterm() -> None:
+    """Have SIGTERM cancel this task, as Ctrl-C does.
+
+    With a handler on the loop, every signal wakes it. Without one, a Ctrl-C that lands just as the
+    loop goes to sleep is not seen.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
 
 
 def result_messages(turn: Turn) -> list[Any]:

@@ -29,20 +29,23 @@ def chain_to(last: Job | None) -> list[Job]:
     return [job for job in reversed(chain) if not job.items]
 
 
-def gaps_before(job: Job, idle: float) -> Iterator[tuple[str, float]]:
+def gaps_before(job: Job, idle: float, streamed: bool) -> Iterator[tuple[str, float]]:
     """Shares out the `idle` seconds between the job ahead of it and its start, latest first.
 
-    Claims come last. Time spent behind the batch's own calls is not idle, so what is left for them
-    was spent behind another batch.
+    Time spent behind the batch's own calls is not idle, so what is left for claims was spent behind
+    another batch. In a stream, the rest was spent waiting for the model to write.
     """
-    for cause in ("slots", "rate", "approval", "turn", "claims") if job.waited else ():
-        seconds = min((job.waited or {}).get(cause, 0.0), idle)
+    if idle < NOTICEABLE:
+        return
+    waited = {**(job.waited or {}), "turn": idle if streamed else 0.0}
+    for cause in ("slots", "rate", "approval", "claims", "turn"):
+        seconds = min(waited.get(cause, 0.0), idle)
         idle -= seconds
         if seconds >= NOTICEABLE:
             yield cause, seconds
 
 
-def summary(chain: Sequence[Job]) -> str:
+def summary(chain: Sequence[Job], streamed: bool) -> str:
     """The three things that the chain spent most on, such as `track waited 1.20 s for rate`."""
     spent: dict[tuple[str, str | None], float] = {}
     free = 0.0
@@ -51,7 +54,7 @@ def summary(chain: Sequence[Job]) -> str:
         started, ended = job.result.started, job.result.ended
         backoff = (job.waited or {}).get("backoff", 0.0)
         ran = [(None, ended - started - backoff), ("backoff", backoff)]
-        for cause, seconds in (*gaps_before(job, started - free), *ran):
+        for cause, seconds in (*gaps_before(job, started - free, streamed), *ran):
             key = tool_name(job), cause
             spent[key] = spent.get(key, 0.0) + seconds
         free = ended

@@ -38,6 +38,8 @@ class Spans:
     context: Has the batch's span as the current one.
     """
 
+    _streamed = False
+
     def __init__(self, tracer: Tracer, run: "Run") -> None:
         self._run = run
         self._tracer = tracer
@@ -59,6 +61,8 @@ class Spans:
 
     def enter(self, job: Job) -> None:
         attach(set_span_in_context(job.span or self._start(job, time_ns()), self.context))
+        if not self._run._closed:
+            self._streamed = True
         if self._run.host.record_content and job not in self._arguments:
             self._arguments[job] = self._run.secrets.resolved(job)  # before the tool changes them
 
@@ -70,6 +74,8 @@ class Spans:
 
     def end(self, job: Job, replayed: bool) -> None:
         self._ended[job] = time_ns()
+        if job.waited and "turn" in job.waited:
+            self._streamed = True
         if replayed:
             self._replayed.add(job)
 
@@ -98,8 +104,8 @@ class Spans:
         }
         if results.pending:
             facts["toolweave.batch.pending"] = len(results.pending)
-        if now - self._began > NOTICEABLE * 1e9:
-            facts["toolweave.slowest"] = summary(path)
+        if run.now() - run.began > NOTICEABLE:
+            facts["toolweave.batch.bottleneck"] = summary(path, self._streamed)
             self._name_gaps(path)
         if run.failure is not None:
             facts["error.type"] = type(run.failure).__name__
@@ -196,7 +202,7 @@ class Spans:
         free = self._began
         for job in path:
             until = self._started[job]
-            for cause, seconds in gaps_before(job, (until - free) / 1e9):
+            for cause, seconds in gaps_before(job, (until - free) / 1e9, self._streamed):
                 since = until - int(seconds * 1e9)
                 self._wait(job, cause, self.context, since, until)
                 until = since

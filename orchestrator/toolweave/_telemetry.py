@@ -49,7 +49,7 @@ def _metrics_of(provider: Any) -> "Metrics":
 class Trace:
     """Passes a batch's events to its spans and to the metrics.
 
-    Span processors and samplers are the host's code. If one raises, the batch goes on.
+    Starting a span runs the host's sampler. If that raises, the batch goes on.
 
     Attributes:
         id: The trace's id, as 32 hex digits.

@@ -58,13 +58,15 @@ def command(
 
     Exit status: 0 if every call succeeded, 1 if one did not, 2 for bad input, 3 if paused.
     """
+    import asyncio
+
     import anyio
 
     from toolweave import Caller, Decision
 
     from ..approval import open_terminal, user
     from ..saved import own_tools, read_turn, with_servers
-    from ..session import Session, result_messages
+    from ..session import Session, result_messages, stop_on_sigterm
 
     if (file is None) == (resume is None):
         raise InputError("give either FILE or --resume ID")
@@ -86,6 +88,7 @@ def command(
         session = Session({"caller": who, "timeout": timeout}, decide)
 
         async def main() -> None:
+            stop_on_sigterm()
             async with with_servers(own, mcp) as orchestrator:
                 orchestrator.journal = store
                 orchestrator.read_only |= read_only
@@ -99,7 +102,7 @@ def command(
         try:
             with redirect_stdout(sys.stderr):  # what a tool prints is no part of the result
                 anyio.run(main)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, asyncio.CancelledError):
             status = INTERRUPTED
             note("\nInterrupted." + ("" if session.turn else " Approved calls may have run."))
         if (turn := session.turn) is not None:
