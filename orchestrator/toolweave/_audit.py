@@ -57,16 +57,12 @@ def audit(run: "Run", job: Job, event: str, prompt: Any) -> str:
         "untrusted": job.taint,
         "trace_id": run.trace and run.trace.id,
     }
-    if log := logger("toolweave.audit", logging.INFO):
-        _emit(log, record)
+    try:
+        if log := logger("toolweave.audit", logging.INFO):
+            log.info(**record)
+    except Exception:  # the host's processors must not cost a write its record or its result
+        logging.getLogger("toolweave").error("the audit log failed; the journal has the record")
     try:
         return to_json(record).decode()
     except ValueError:  # a lone surrogate in an id or a name
         return json.dumps(record, default=str)
-
-
-def _emit(log: Any, record: dict[str, Any]) -> None:
-    try:
-        log.info(**record)
-    except Exception:  # the host's processors must not cost a write its record or its result
-        logging.getLogger("toolweave").error("the audit log failed; the journal has the record")

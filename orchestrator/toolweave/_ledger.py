@@ -15,6 +15,7 @@ import json
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -299,12 +300,11 @@ class Ledger:
                         self._entries[f"result:{one.place}"] = write_result(one)
 
     def _complain(self, error: Exception) -> None:
-        if log := logger("toolweave", logging.ERROR):
-            cause = mask(self._run.secrets.scrub(as_tool_error(error).message))
-            trace = self._run.trace
-            log.error(
-                "journal_failed", batch=self._run.id, error=cause, trace_id=trace and trace.id
-            )
+        run = self._run
+        cause, trace = mask(run.secrets.scrub(as_tool_error(error).message)), run.trace
+        with suppress(Exception):  # a full disk fails the log too, and the batch must still end
+            if log := logger("toolweave", logging.ERROR):
+                log.error("journal_failed", batch=run.id, error=cause, trace_id=trace and trace.id)
 
 
 def _skipped(result: Result) -> bool:

@@ -58,6 +58,8 @@ class SQLiteJournal(Journal):
     """
 
     durable = True
+    _connection: sqlite3.Connection | None
+    _in_use: threading.RLock
 
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 30.0) -> None:
         if os.name != "posix":
@@ -165,7 +167,7 @@ class SQLiteJournal(Journal):
                 self._connection = None
 
     def _reset(self) -> None:
-        self._connection: sqlite3.Connection | None = None
+        self._connection = None
         self._in_use = threading.RLock()
         self._clerk = Clerk(self._serve, self._rest, _IDLE)
 

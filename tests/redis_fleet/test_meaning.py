@@ -9,9 +9,11 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
+from serial_cases import World, approve, make_case, outcomes, serial
 from toolweave import Call, Caller, Context, Limit, Orchestrator, ToolError, tool
 from toolweave._claims import parse_key
 from toolweave._table import conflict
+from toolweave_adapters.redis import RedisJournal
 
 pytestmark = pytest.mark.anyio
 
@@ -419,3 +421,20 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
     with redis_server.client() as store:
         lasting = {k.split(":")[2] for k in store.keys(f"{{{namespace}}}*") if store.ttl(k) == -1}
     assert lasting == {"meta", "workers", "sequence"}
+
+
+async def test_the_serial_equivalence_cases(join, redis_server, namespace):
+    """Each case has a world of its own, but all contend for the same keys, limit and journal."""
+    limit = Limit(rate=2000, concurrency=4, name="all")
+    journal = RedisJournal(redis_server.url, namespace=namespace)
+
+    async def check(seeds):
+        world, coordinator = World(tick=0), join(lease=10)
+        tools = world.tools(limit=limit)
+        host = Orchestrator(tools, approve=approve, coordinator=coordinator, journal=journal)
+        for seed in seeds:
+            world.reset()
+            results = await host.run(calls := make_case(seed, size=16), key=str(seed))
+            assert (outcomes(results), world.cells) == serial(calls).outcome, seed
+
+    await asyncio.gather(*(check(range(first, 300, 4)) for first in range(4)))

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -56,7 +56,7 @@ class RedisCoordinator:
         entered, opposed = lanes_entered(claims), dict.fromkeys(lanes_opposed(claims))
         names = {key: _name(key) for key in {key for key, _ in opposed} if key}
 
-        def named(lanes: "set[Lane] | dict[Lane, None]") -> list[str]:
+        def named(lanes: Iterable[Lane]) -> list[str]:
             return [f"{names[key]}{kind}" for key, kind in lanes if key]
 
         ticket = {

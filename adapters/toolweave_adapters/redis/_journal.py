@@ -160,7 +160,7 @@ class RedisJournal(Journal):
         return batches, records
 
     def close(self) -> None:
-        """Disconnect, as happens anyway when idle. The next use connects again."""
+        """Disconnect. The next use connects again."""
         self._client.connection_pool.disconnect(inuse_connections=False)
 
     async def _pages(self) -> AsyncIterator[dict[str, Record]]:
@@ -190,7 +190,7 @@ class RedisJournal(Journal):
         try:
             if not self._checked:
                 self._check()
-            pipeline = self._client.pipeline(transaction=False)
+            pipeline: Any = self._client.pipeline(transaction=False)
             for command, _ in tasks:
                 pipeline.execute_command(*command)
             if time.monotonic() >= self._renewed + self._lease / 5:
@@ -216,8 +216,6 @@ class RedisJournal(Journal):
         if self._own()[1]:
             self._serve([])
             return False
-        self.close()
-        self._checked = False
         return True
 
     def _check(self) -> None:

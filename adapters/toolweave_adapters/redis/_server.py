@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -41,5 +42,6 @@ def require_no_eviction(info: Mapping[str, Any]) -> None:
 
 
 def complain(error: BaseException) -> None:
-    if log := logger("toolweave", logging.ERROR):
-        log.error("redis_failed", error=mask(as_tool_error(error).message))
+    with suppress(Exception):  # calls wait on this thread, so a fault in logging must not end it
+        if log := logger("toolweave", logging.ERROR):
+            log.error("redis_failed", error=mask(as_tool_error(error).message))

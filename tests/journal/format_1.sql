@@ -1,0 +1,28 @@
+-- A journal in format 1: a finished batch, a crashed one and a paused one. Never regenerate it.
+PRAGMA application_id = 1953983084;
+PRAGMA user_version = 1;
+PRAGMA journal_mode = WAL;
+BEGIN TRANSACTION;
+CREATE TABLE audit (id INTEGER PRIMARY KEY, time REAL NOT NULL, record TEXT NOT NULL);
+INSERT INTO "audit" VALUES(1,1.79887730826951861388e+09,'{"event":"intent","time":1798877308.2695186,"batch":"e9147fa4054d19690318e2684abcce81","position":1,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"charge","written":{"name":"a"},"resolved":{"name":"a","after":""},"ok":null,"result":null,"error":null,"message":null,"attempts":0,"reason":null,"approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+INSERT INTO "audit" VALUES(2,1.7988773082736349106e+09,'{"event":"write","time":1798877308.273635,"batch":"e9147fa4054d19690318e2684abcce81","position":1,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"charge","written":{"name":"a"},"resolved":{"name":"a","after":""},"ok":true,"result":{"did":"a","receipt":"42f1e958"},"error":null,"message":null,"attempts":1,"reason":null,"approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+INSERT INTO "audit" VALUES(3,1.79887730828035378449e+09,'{"event":"intent","time":1798877308.2803538,"batch":"d7abfec73bb1f5a689861e321c47dffd","position":1,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"charge","written":{"name":"a"},"resolved":{"name":"a","after":""},"ok":null,"result":null,"error":null,"message":null,"attempts":0,"reason":null,"approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+INSERT INTO "audit" VALUES(4,1.79887730828203654294e+09,'{"event":"intent","time":1798877308.2820365,"batch":"58ad4870e648c43791b01de2271a8b1b","position":1,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"charge","written":{"name":"a"},"resolved":{"name":"a","after":""},"ok":null,"result":null,"error":null,"message":null,"attempts":0,"reason":null,"approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+INSERT INTO "audit" VALUES(5,1.79887730828966045377e+09,'{"event":"write","time":1798877308.2896605,"batch":"58ad4870e648c43791b01de2271a8b1b","position":1,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"charge","written":{"name":"a"},"resolved":{"name":"a","after":""},"ok":true,"result":{"did":"a","receipt":"2f08f9a1"},"error":null,"message":null,"attempts":1,"reason":null,"approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+INSERT INTO "audit" VALUES(6,1.79887730829054832458e+09,'{"event":"request","time":1798877308.2905483,"batch":"58ad4870e648c43791b01de2271a8b1b","position":2,"item":null,"call_id":"","caller":"ann","prompt":null,"tool":"refund","written":{"name":"for-{{call:1.did}}"},"resolved":{"name":"for-a"},"ok":null,"result":null,"error":null,"message":null,"attempts":0,"reason":"It is a write.","approved":null,"decided_by":null,"untrusted":[],"trace_id":null}');
+CREATE TABLE batches (id TEXT PRIMARY KEY, saved REAL NOT NULL, paused_until REAL NOT NULL) WITHOUT ROWID;
+INSERT INTO "batches" VALUES('58ad4870e648c43791b01de2271a8b1b',1.7988773082935626507e+09,4.79887730829053592686e+09);
+INSERT INTO "batches" VALUES('d7abfec73bb1f5a689861e321c47dffd',1.79887730828044342993e+09,0.0);
+INSERT INTO "batches" VALUES('e9147fa4054d19690318e2684abcce81',1.79887730827374243743e+09,0.0);
+CREATE TABLE entries (batch TEXT NOT NULL, name TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (batch, name));
+INSERT INTO "entries" VALUES('e9147fa4054d19690318e2684abcce81','batch','{"version": 1, "caller": "ann", "fingerprint": "879ee23dcf2574b21582590ff3db64d626ff6a3b3aa3c12103f57d48a584da23"}');
+INSERT INTO "entries" VALUES('e9147fa4054d19690318e2684abcce81','intent:1','1');
+INSERT INTO "entries" VALUES('e9147fa4054d19690318e2684abcce81','result:1','{"json": "{\"did\":\"a\",\"receipt\":\"42f1e958\"}", "error": null, "attempts": 1, "timestamp": 1798877308.2735908, "untrusted": [], "media": [], "alone": false}');
+INSERT INTO "entries" VALUES('d7abfec73bb1f5a689861e321c47dffd','batch','{"version": 1, "caller": "ann", "fingerprint": "879ee23dcf2574b21582590ff3db64d626ff6a3b3aa3c12103f57d48a584da23"}');
+INSERT INTO "entries" VALUES('d7abfec73bb1f5a689861e321c47dffd','intent:1','1');
+INSERT INTO "entries" VALUES('58ad4870e648c43791b01de2271a8b1b','request:2','{"arguments": "1ed4c290a57f093cef1a2d299e055a80ad2d67289a1d25ba4193d18ad0909ef1", "expires": 4798877308.290536, "reason": "It is a write."}');
+INSERT INTO "entries" VALUES('58ad4870e648c43791b01de2271a8b1b','decision:2','');
+INSERT INTO "entries" VALUES('58ad4870e648c43791b01de2271a8b1b','pause','{"calls": [["", "charge", "{\"name\":\"a\"}"], ["", "refund", "{\"name\":\"for-{{call:1.did}}\"}"]], "prompt": null, "attachment": "the host''s", "options": {"only": null, "untrusted": false}}');
+INSERT INTO "entries" VALUES('58ad4870e648c43791b01de2271a8b1b','batch','{"version": 1, "caller": "ann", "fingerprint": "a3f3dfe87ac6043b2e921aee624bb8e45b0b167043d9bbda3799f57ef73cd3c2"}');
+INSERT INTO "entries" VALUES('58ad4870e648c43791b01de2271a8b1b','result:1','{"json": "{\"did\":\"a\",\"receipt\":\"2f08f9a1\"}", "error": null, "attempts": 1, "timestamp": 1798877308.2896414, "untrusted": [], "media": [], "alone": false}');
+COMMIT;
