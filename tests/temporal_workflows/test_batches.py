@@ -356,3 +356,17 @@ async def test_a_worker_that_cannot_plan_fails_the_batch_with_the_cause(serve):
     async with serve([echo], {"deps": deps}) as durable:
         with pytest.raises(RuntimeError, match="the pool is closed"):
             await durable.run([Call("", "echo")])
+
+
+async def test_a_worker_refuses_a_format_that_it_does_not_know(serve, monkeypatch):
+    monkeypatch.setattr("toolweave_adapters.temporal._remote.VERSION", 99)
+    async with serve([echo]) as durable:
+        with pytest.raises(RuntimeError, match="in format 99"):
+            await durable.run([Call("", "echo")])
+
+
+async def test_endless_waits_fit_in_a_timer(serve):
+    local = Orchestrator([tool(echo, confirm=True)], approval_ttl=float("inf"))
+    async with serve(local) as durable:
+        paused = await durable.run([Call("", "echo")], timeout=float("inf"))
+        assert outcomes(await durable.resume(paused.id, {1: True})) == [None]

@@ -1,5 +1,6 @@
 """Nothing that is too large for Temporal hangs a workflow or gets it terminated."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -93,3 +94,18 @@ async def test_only_the_part_that_a_reference_names_travels_on(serve, client):
     assert results[2].value == [8] * 10 + [9] * 50
     described = await client.get_workflow_handle(f"toolweave-{results.id}").describe()
     assert described.raw_info.history_size_bytes < 2_200_000
+
+
+async def test_references_leave_room_for_the_calls_that_still_run(serve, client):
+    @tool(reads=[])
+    async def late():
+        await asyncio.sleep(2)
+        return "x" * 950_000
+
+    users = [Call("", "measure", {"text": "{{call:1.text}}"})] * 30
+    calls = [Call("", "make", {"size": 900_000}), *[Call("", "late")] * 30, *users]
+    async with serve([make, late, measure]) as durable:
+        results = await durable.run(calls)
+    assert codes(results)[:31] == [None] * 31 and "too_large" in codes(results)
+    described = await client.get_workflow_handle(f"toolweave-{results.id}").describe()
+    assert described.raw_info.history_size_bytes < 40_000_000

@@ -39,7 +39,7 @@ from ._messages import (
 )
 from ._rebuild import Part, caller_of
 from ._records import EXPIRED
-from ._room import MAX_PAYLOAD, MAX_VALUE, OVERSIZE
+from ._room import MAX_PAYLOAD, MAX_SECONDS, MAX_VALUE, OVERSIZE
 
 _UNPLANNABLE = Error(
     "too_large",
@@ -65,7 +65,8 @@ class Activities:
         planner = Planner(host, caller, self._deps(caller), offered)
         jobs = planner.whole([Call(*call) for call in order.calls])
         calls = [_planned(job) for job in jobs]
-        plan = Plan(calls, _secrets(jobs), host.approve is not None, host.approval_ttl)
+        ttl = min(host.approval_ttl, MAX_SECONDS)
+        plan = Plan(calls, _secrets(jobs), host.approve is not None, ttl)
         if size_of(plan) > MAX_PAYLOAD:
             plan.calls = [
                 replace(one, claims=[], targets={}, refusal=_UNPLANNABLE) for one in calls

@@ -12,7 +12,7 @@ from toolweave._executor import CANCELLED
 from toolweave._tool import AnyTool
 
 from ._messages import Entry, Outcome
-from ._round import unknown
+from ._step import unknown
 
 
 class Answers:
@@ -44,7 +44,7 @@ class Answers:
         for position, call in enumerate(self._calls, 1):
             if position not in self._results:
                 error = reason or CANCELLED
-                if cause is not None and call.name in tools and not tools[call.name].read_only:
+                if cause is not None and not (call.name in tools and tools[call.name].read_only):
                     error = unknown(cause)
                 self.take([Entry(position, None, 0.0, Outcome(error, timestamp=time.time()))])
 

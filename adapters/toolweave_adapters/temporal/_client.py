@@ -8,7 +8,6 @@ from temporalio.client import Client
 from toolweave import Batch, Decision, Orchestrator, Results
 from toolweave._calls import Decisions
 from toolweave._intake import Calls, feed, outcome
-from toolweave._limit import require_positive
 from toolweave._options import ResumeOptions, RunOptions
 from toolweave._orchestrator import _check
 
@@ -42,7 +41,8 @@ class TemporalOrchestrator(Orchestrator):
     ) -> None:
         if not isinstance(orchestrator, Orchestrator) or not isinstance(client, Client):
             raise TypeError("TemporalOrchestrator takes an Orchestrator and a connected Client")
-        require_positive(worker_timeout=worker_timeout)
+        if not 1 <= worker_timeout <= 3600:
+            raise ValueError("worker_timeout must be from 1 to 3600 seconds")
         if not _MIN_VALUE <= max_value_size <= MAX_VALUE:
             raise ValueError(f"max_value_size must be from {_MIN_VALUE:,} to {MAX_VALUE:,}")
         vars(self).update(vars(orchestrator))

@@ -12,8 +12,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import WorkflowFailureError, WorkflowHandle
 from temporalio.common import RawValue, WorkflowIDReusePolicy
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import TerminatedError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -101,7 +103,7 @@ class Remote(Run):
         async with asyncio.timeout(self.options.get("timeout")):
             admission = await self._admission()
         self._calls += (Call(id, name) for id, name in admission.calls)
-        self._attachment = admission.attachment
+        self._attachment, self._sent = admission.attachment, True
         self.begin()
         self._spawn(partial(self._join, admission))
 
@@ -225,7 +227,6 @@ class Remote(Run):
 
     async def _join(self, admission: Admission) -> None:
         """Visit a batch that exists."""
-        self._sent = True
         if admission.answered_by is not None:
             self._reading = admission.answered_by
             await self._read()
@@ -251,22 +252,27 @@ class Remote(Run):
                     break
                 if await self._read():
                     return
-            watcher.result()
         finally:
             watcher.cancel()
-        try:
-            page = unpack(Page, await _persist(self._handle.result))
-        except WorkflowFailureError as failure:
-            await self._salvage(failure)
+        # The last event holds the result. Temporal's own way to it is one more round trip.
+        payloads = watcher.result().workflow_execution_completed_event_attributes.result.payloads
+        if not payloads:
+            await self._salvage()
             return
+        client = self.host.client
+        context = WorkflowSerializationContext(
+            namespace=client.namespace, workflow_id=self._handle.id
+        )
+        (packed,) = await client.data_converter.with_context(context).decode(payloads, [RawValue])
+        page = unpack(Page, packed)
         if page.visit == self._reading:
             self._answers.take(page.entries[self._answers.taken :])
             if page.last:
                 return
         await self._read()
 
-    async def _watch(self, changed: asyncio.Event, waits: int) -> None:
-        """Returns when the workflow has ended. Its first `waits` were before this visit."""
+    async def _watch(self, changed: asyncio.Event, waits: int) -> HistoryEvent:
+        """Returns the event that ends the workflow. Its first `waits` were before this visit."""
         async for event in self._handle.fetch_history_events(wait_new_event=True):
             if event.event_type == EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED:
                 waits -= 1
@@ -274,14 +280,18 @@ class Remote(Run):
                     changed.set()
             elif event.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED and self.emit:
                 changed.set()
+        return event
 
-    async def _salvage(self, failure: WorkflowFailureError) -> None:
-        """It was terminated, or it failed. A worker can still say how far it had got."""
-        if not isinstance(failure.cause, TerminatedError):
+    async def _salvage(self) -> None:
+        """It failed, or it was terminated. Then a worker can still say how far it had got."""
+        try:
+            await _persist(self._handle.result)
+        except WorkflowFailureError as failure:
             root: BaseException = failure
             while root.__cause__ is not None:
                 root = root.__cause__
-            raise RuntimeError(f"the workflow of batch '{self.id}' failed: {root}") from failure
+            if not isinstance(root, TerminatedError):
+                raise RuntimeError(f"the workflow of batch '{self.id}' failed: {root}") from failure
         with suppress(TimeoutError):
             async with asyncio.timeout(self.host.worker_timeout):
                 await self._read()

@@ -7,13 +7,17 @@ workflow hears of them, so room for the largest allowed is set aside before a ca
 
 from toolweave._calls import Error
 
+MAX_SECONDS = 3650 * 24 * 3600.0
+"""Stands for "for ever" in a timer."""
+
 MAX_CALLS = 2_000
 MAX_VALUE = 1_000_000
 MAX_PAYLOAD = 1_400_000
 MAX_HISTORY = 36_000_000
 """These leave a margin for a codec that encrypts and then encodes in base64."""
 
-_MAX_TASK = 2 * MAX_PAYLOAD
+_MAX_TASK = 1_700_000
+"""The reply to a query may travel in the same message."""
 _MAX_RUNNING = 1_000
 _EVENTS = 2_000
 """Bytes of the events around one activity, those of the workflow task that follows included."""
@@ -40,10 +44,6 @@ class Room:
         self._used = 0
         self._in_task = 0
 
-    @property
-    def full(self) -> bool:
-        return self._used >= MAX_HISTORY
-
     def spend(self, size: int) -> None:
         """The workflow has put this many bytes in its history."""
         self.receive(size + _EVENTS // 2)
@@ -55,8 +55,14 @@ class Room:
 
     def admits(self, size: int, running: int) -> bool:
         """Whether a call with an input of this size can start beside those that run."""
-        reserved = (running + 1) * (self._max_value_size + _EVENTS)
-        return running < _MAX_RUNNING and self._used + reserved + size <= MAX_HISTORY
+        return running < _MAX_RUNNING and self._free(running + 1) >= size
+
+    def admits_check(self, running: int) -> bool:
+        """Checks may overdraw, so that they seldom wait for the calls that fill the room."""
+        return self._free(running) > -MAX_VALUE // 2
+
+    def _free(self, running: int) -> int:
+        return MAX_HISTORY - self._used - running * (self._max_value_size + _EVENTS)
 
     def task_admits(self, size: int) -> bool:
         return not self._in_task or self._in_task + size <= _MAX_TASK

@@ -10,10 +10,9 @@ Rules:
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -21,7 +20,7 @@ from temporalio.exceptions import ActivityError, CancelledError
 
 from toolweave._calls import Decision, Error
 from toolweave._policy import PAUSED, denial
-from toolweave._scheduler import ASK, ASKING, BIND, REKEY, SETTLE, START, Command, Scheduler, Step
+from toolweave._scheduler import ASK, ASKING, BIND, REKEY, SETTLE, START, Command, Scheduler
 
 from ._messages import (
     Entry,
@@ -36,40 +35,14 @@ from ._messages import (
     unpack,
 )
 from ._records import EXPIRED, Record, Records
-from ._room import FULL, MAX_PAYLOAD, OVERSIZE
-
-T = TypeVar("T")
+from ._room import FULL, MAX_PAYLOAD, MAX_SECONDS, OVERSIZE
+from ._step import DurableStep, unknown
 
 _MAX_LOSSES = 4
 _ONCE = RetryPolicy(maximum_attempts=1)
 _LOCALLY = RetryPolicy(timedelta(seconds=0.1), maximum_attempts=3)
 _UNCHECKED = Error("tool_error", "Not run: a worker could not check it.", True, "Try again later.")
 _LOST = Error("tool_error", "Its worker was lost while it ran.", True, "Try again later.")
-
-
-def unknown(cause: str, retryable: bool = False) -> Error:
-    message = f"{cause} It may or may not have taken effect."
-    advice = "Check whether it took effect before calling it again."
-    return Error("outcome_unknown", message, retryable, advice)
-
-
-class _Step(Step):
-    """Attributes:
-    outcome: What its activity said, in this round.
-    since: When its present wait began.
-    """
-
-    sources: "Sequence[_Step]"
-    outcome: Outcome | None = None
-    losses = 0
-
-    def __init__(self, record: Record, name: str, since: float) -> None:
-        planned = record.planned
-        self.record, self.name, self.since = record, name, since
-        self.position, self.item, self.writes = planned.position, record.item, planned.writes
-        self.order = planned.order if record.item is None else planned.order + 1 + record.item
-        self.claims = record.claims
-        self.waited: dict[str, float] = {}
 
 
 class Round:
@@ -91,9 +64,9 @@ class Round:
         self._room = records.room
         self._began = workflow.time()
         self._scheduler = Scheduler(rekeys=True)
-        self._steps: list[_Step] = []
-        self._ready: deque[_Step] = deque()
-        self._running: dict[_Step, asyncio.Task[RawValue]] = {}
+        self._steps: list[DurableStep] = []
+        self._ready: deque[DurableStep] = deque()
+        self._running: dict[DurableStep, asyncio.Task[RawValue]] = {}
         self._checking: asyncio.Task[RawValue] | None = None
         self._stopped = False
 
@@ -127,9 +100,9 @@ class Round:
         await self._report()
         self.ended = True
 
-    def _step(self, record: Record) -> _Step:
+    def _step(self, record: Record) -> DurableStep:
         name = self._records.order.calls[record.planned.position - 1][1]
-        self._steps.append(_Step(record, name, workflow.time()))
+        self._steps.append(DurableStep(record, name))
         return self._steps[-1]
 
     async def _plan(self) -> Plan:
@@ -142,13 +115,13 @@ class Round:
     async def _carry_out(self) -> None:
         """Carry out the scheduler's commands, with one local activity for all that need one."""
         commands: Any = self._scheduler.commands
-        later: list[tuple[Command, _Step]] = []
+        later: list[tuple[Command, DurableStep]] = []
         while commands:
             command, step = commands.popleft()
             if command is SETTLE:
                 self._settled(step)
             elif command is START:
-                self._note_wait(step, step.waited_for)
+                step.note_wait(step.waited_for)
                 self._ready.append(step)
             elif command is ASK:
                 self._ask(step)
@@ -168,15 +141,17 @@ class Round:
             elif command is BIND and not step.answered:
                 self._bind(step)
 
-    def _questions(self, later: list[tuple[Command, _Step]]) -> tuple[list[_Step], list[_Step]]:
+    def _questions(
+        self, later: list[tuple[Command, DurableStep]]
+    ) -> tuple[list[DurableStep], list[DurableStep]]:
         """The steps that need a verdict, and those that need only their claims."""
-        binds: dict[_Step, None] = {}
-        narrows: dict[_Step, None] = {}
+        binds: dict[DurableStep, None] = {}
+        narrows: dict[DurableStep, None] = {}
         for command, step in dict.fromkeys(later):
             record = step.record
             if command is REKEY:
-                covered: Any = self._scheduler.covered(step) if _may_link(step) else ()
-                narrows |= {one: None for one in covered if _may_move(one)}
+                covered: Any = self._scheduler.covered(step) if step.may_link else ()
+                narrows |= {one: None for one in covered if one.may_move}
             elif step.answered or record.verdict or record.outcome or record.planned.refusal:
                 continue
             elif command is BIND and not any(source.error for source in step.sources):
@@ -187,9 +162,14 @@ class Round:
                     record.arrived, narrows[step] = arrived, None
         return list(binds), [step for step in narrows if step not in binds]
 
-    async def _check(self, binds: list[_Step], narrows: list[_Step]) -> None:
+    async def _check(self, binds: list[DurableStep], narrows: list[DurableStep]) -> None:
         records, steps, done = self._records, [*binds, *narrows], 0
-        while done < len(steps) and self.aborted is None and not self._room.full:
+        while done < len(steps) and self.aborted is None:
+            if not self._room.admits_check(len(self._running)):
+                if not self._running:
+                    return
+                await self._collect()
+                continue
             await self._make_way(MAX_PAYLOAD)
             subjects = [records.subject(step.record, self.visit) for step in steps[done:]]
             work = records.work(subjects, self.visit, values=True)
@@ -209,10 +189,10 @@ class Round:
                     steps[done].record.claims = verdict.claims
                 done += 1
 
-    def _bind(self, step: _Step) -> None:
+    def _bind(self, step: DurableStep) -> None:
         scheduler, record, verdict = self._scheduler, step.record, step.record.verdict
         if step.sources:
-            self._note_wait(step, "data")
+            step.note_wait("data")
         if record.outcome is not None:
             scheduler.answer(step, record.outcome.error)
         elif scheduler.skip_if_starved(step):
@@ -230,14 +210,14 @@ class Round:
             step.needs_approval = bool(verdict.reason)
             scheduler.bound(step)
         elif self.aborted is None:
-            scheduler.answer(step, FULL if self._room.full else _UNCHECKED)
+            scheduler.answer(step, _UNCHECKED if self._room.admits_check(0) else FULL)
 
-    def _ask(self, step: _Step) -> None:
+    def _ask(self, step: DurableStep) -> None:
         records, record = self._records, step.record
         assert records.plan is not None
         if step.answered:
             return
-        self._note_wait(step, step.waited_for)
+        step.note_wait(step.waited_for)
         if record.decision is not None:
             self._decided(step, record.decision)
         elif records.plan.asks:
@@ -248,7 +228,7 @@ class Round:
             self.paused.append(record)
             self._scheduler.pause(step, PAUSED)
 
-    def _decided(self, step: _Step, decision: Decision) -> None:
+    def _decided(self, step: DurableStep, decision: Decision) -> None:
         step.record.decision = decision
         if error := denial(decision):
             self._scheduler.answer(step, error)
@@ -278,7 +258,7 @@ class Round:
                 self._scheduler.answer(step, OVERSIZE if size > MAX_PAYLOAD else FULL)
             self._ready.popleft()
 
-    def _start(self, step: _Step, work: RawValue) -> asyncio.Task[RawValue]:
+    def _start(self, step: DurableStep, work: RawValue) -> asyncio.Task[RawValue]:
         assert self._records.plan is not None
         asking = step.state is ASKING
         if not asking and not step.losses:
@@ -289,7 +269,7 @@ class Round:
             result_type=RawValue,
             summary=f"{place_of(step.position, step.item)} {step.name}"[:100],
             # The tool's own timeout is kept by the worker. Silence is what tells of a lost one.
-            start_to_close_timeout=timedelta(days=3650),
+            start_to_close_timeout=timedelta(seconds=MAX_SECONDS),
             heartbeat_timeout=timedelta(seconds=self._records.order.worker_timeout),
             retry_policy=_ONCE,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
@@ -323,12 +303,12 @@ class Round:
             if step.state is not ASKING:
                 self._ran(step, unpack(Outcome, packed))
             elif self.aborted is None:
-                self._note_wait(step, "approval")
+                step.note_wait("approval")
                 self._decided(step, unpack(Decision, packed))
             else:
                 self._scheduler.answer(step, self.aborted)
 
-    def _ran(self, step: _Step, outcome: Outcome) -> None:
+    def _ran(self, step: DurableStep, outcome: Outcome) -> None:
         record, error = step.record, outcome.error
         record.attempts = outcome.attempts
         if error is not None and error.code == "outcome_unknown":
@@ -346,7 +326,7 @@ class Round:
         if outcome.still_running:
             self._scheduler.give_up(step)
 
-    def _lost(self, step: _Step, *, began: bool) -> None:
+    def _lost(self, step: DurableStep, *, began: bool) -> None:
         """Its activity gave no answer: its worker died, or it was cancelled in the queue."""
         record, asking = step.record, step.state is ASKING
         if began and not asking:
@@ -360,7 +340,7 @@ class Round:
         else:
             self._scheduler.answer(step, record.unknown or self.aborted)
 
-    def _again(self, step: _Step) -> None:
+    def _again(self, step: DurableStep) -> None:
         step.losses += 1
         if step.losses <= _MAX_LOSSES:
             self._ready.append(step)
@@ -379,13 +359,7 @@ class Round:
             elif not step.answered and step.items is None:
                 self._scheduler.answer(step, step.record.unknown or reason)
 
-    def _note_wait(self, step: _Step, cause: str | None) -> None:
-        now = workflow.time()
-        if cause is not None:
-            step.waited[cause] = step.waited.get(cause, 0.0) + now - step.since
-        step.since, step.waited_for = now, None
-
-    def _outcome(self, step: _Step, error: Error | None) -> Outcome:
+    def _outcome(self, step: DurableStep, error: Error | None) -> Outcome:
         record = step.record
         ran = record.attempts or step.items
         return Outcome(
@@ -400,9 +374,9 @@ class Round:
         sources = (self._records.calls[position] for position in record.planned.targets.values())
         return list({name: None for source in sources for name in source.planned.untrusted})
 
-    def _settled(self, step: _Step) -> None:
+    def _settled(self, step: DurableStep) -> None:
         record, error = step.record, step.error
-        self._note_wait(step, step.waited_for)
+        step.note_wait(step.waited_for)
         outcome = record.outcome or step.outcome or self._outcome(step, error)
         entry = Entry(step.position, step.item, workflow.time() - self._began, outcome)
         entry.provisional = step.provisional
@@ -449,16 +423,3 @@ def _start_locally(name: str, message: object) -> asyncio.Task[RawValue]:
         start_to_close_timeout=timedelta(seconds=60),
         retry_policy=_LOCALLY,
     )
-
-
-def _may_link(step: _Step) -> bool:
-    """Whether it has just had the chance to change what a path leads to."""
-    return step.outcome is not None or step.record.unknown is not None
-
-
-def _may_move(step: _Step) -> bool:
-    """Whether it has a file key that can be worked out again."""
-    record = step.record
-    if record.verdict is not None and (record.verdict.parts is None or step.answered):
-        return False
-    return any(key[:1] == ("file",) for key, _ in step.claims)

@@ -20,7 +20,7 @@ from toolweave._executor import CANCELLED
 
 from ._messages import VERSION, Admission, Asker, Order, Page, Stop, Visit, fitting, pack, unpack
 from ._records import EXPIRED, Record, Records
-from ._room import MAX_PAYLOAD, Room
+from ._room import MAX_PAYLOAD, MAX_SECONDS, Room
 from ._round import Round
 
 _READING_TIME = 60.0
@@ -86,7 +86,7 @@ class BatchWorkflow:
             await latest.run()
             return latest
         late = Error("timeout", f"The batch did not finish within {visit.timeout:g} s.", True)
-        left = visit.timeout
+        left = min(visit.timeout, MAX_SECONDS)
         if len(self._rounds) == 1:  # the wait for a worker counts
             left -= (workflow.now() - workflow.info().workflow_start_time).total_seconds()
         if left <= 0:

@@ -33,6 +33,12 @@ def command(
         str | None,
         typer.Option(metavar="MODULE:NAME", help="A function from a batch's caller to its deps."),
     ] = None,
+    converter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:NAME", help="A Temporal DataConverter, such as one that encrypts."
+        ),
+    ] = None,
     slots: Annotated[int, typer.Option(min=1, help="How many calls to take at once.")] = 100,
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds that running calls get to finish, on a signal.")
@@ -47,10 +53,15 @@ def command(
         import toolweave_adapters.temporal  # noqa: F401
     except ImportError as error:
         raise InputError(str(error)) from None
+    from temporalio.converter import DataConverter
+
     orchestrator = load_orchestrator(tools or "")
     make_deps = None if deps is None else load_object(deps)
     if deps is not None and not callable(make_deps):
         raise InputError(f"--deps: {deps} is not a function of the caller")
+    data_converter = DataConverter.default if converter is None else load_object(converter)
+    if not isinstance(data_converter, DataConverter):
+        raise InputError(f"--converter: {converter} is not a DataConverter")
     if trace:
         from toolweave import configure_tracing
 
@@ -64,13 +75,14 @@ def command(
         "max_concurrent_activities": slots,
         "graceful_shutdown_timeout": timedelta(seconds=grace),
     }
-    asyncio.run(_serve(orchestrator, address, namespace, options))
+    asyncio.run(_serve(orchestrator, address, namespace, data_converter, options))
 
 
 async def _serve(
     orchestrator: "Orchestrator",
     address: str | None,
     namespace: str | None,
+    converter: Any,
     options: dict[str, Any],
 ) -> None:
     from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -94,7 +106,7 @@ async def _serve(
     runtime = Runtime(telemetry=TelemetryConfig(logging=log))
     stopping = asyncio.Event()
     try:
-        client = await Client.connect(**config, runtime=runtime)
+        client = await Client.connect(**config, data_converter=converter, runtime=runtime)
         await client.workflow_service.describe_namespace(
             DescribeNamespaceRequest(namespace=client.namespace)
         )
