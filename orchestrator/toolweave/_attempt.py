@@ -18,8 +18,9 @@ from ._errors import Refusal, ToolError, as_tool_error, mask, timed_out
 from ._gate import GATE, MAX_PAUSE, PATIENCE
 from ._job import Job
 from ._json import dump_value
+from ._leasing import take_lease
 from ._limit import NEVER, Need
-from ._runtime import AsyncioRuntime, Scope
+from ._runtime import AsyncioRuntime, Scope, Signal
 from ._threads import ThreadCall
 from ._ticket import ENDED, GRANTED, WAITING, Ticket
 
@@ -51,12 +52,14 @@ class Attempt(Ticket):
     """Attributes:
     stopped: Why it was told to stop.
     began: When the tool was called.
+    noticed: Wakes its task, when that waits at the gate.
     """
 
     parent: "Attempt | None"
     stopped: Error | None = None
     began: float | None = None
     task: "asyncio.Task[None] | None" = None
+    noticed: Signal | None = None
     _scope: Scope | None = None
     _entered = False
     _over = False
@@ -105,6 +108,8 @@ class Attempt(Ticket):
     def _look(self) -> None:
         run = self._run
         if self._scope is not None or self._over:
+            if self.noticed is not None:
+                self.noticed.set()
             return
         if self.status == GRANTED:
             self._scope = run.runtime.scope()
@@ -190,11 +195,7 @@ class Attempt(Ticket):
                 above = above.parent
             lost = partial(run.runtime.call, partial(self.stop, _LOST))
             with self._scope:
-                self._lease = await run.host.coordinator.acquire(
-                    *self._remote, leases, lost, run.id, job.priority
-                )
-                for cause, seconds in self._lease.waited.items():
-                    job.note_wait(cause, seconds)
+                self._lease = await take_lease(run, self, *self._remote, leases, lost)
             self._scope = run.runtime.scope()
         if job.writes and not job.intended and self.stopped is None:
             await run.ledger.intend(job)

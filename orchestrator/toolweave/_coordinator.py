@@ -41,6 +41,7 @@ class Coordinator(Protocol):
         on_lost: Callable[[], None],
         batch: str = "",
         priority: float = 0.0,
+        on_wait: Callable[[], None] | None = None,
     ) -> Lease:
         """Wait for the claims and the limits, granted together. If cancelled, nothing is held.
 
@@ -49,6 +50,7 @@ class Coordinator(Protocol):
             on_lost: To be called, from any thread, if the lease ends before it is released.
             batch: A limit's turns rotate among these.
             priority: Within a batch, the highest goes first.
+            on_wait: To be called, from any thread, if the lease cannot be given at once.
 
         Raises:
             ToolError: The call is not to run, and the model is told this.

@@ -255,6 +255,41 @@ async def test_limits_without_a_name_stay_local(join):
     await asyncio.gather(*tasks)
 
 
+async def test_a_call_that_waits_on_redis_holds_no_slot_of_its_process(join):
+    desk = Desk(join)
+    holder = await desk.begin("write", "holder", "k")
+    host = Orchestrator(desk.tools, coordinator=join(), concurrency=1)
+
+    def begin(name, key):
+        return asyncio.create_task(host.run([Call("", "write", {"name": name, "key": key})]))
+
+    waiter = begin("waiter", "k")
+    await until(lambda: waiting(host))
+    other = begin("other", "elsewhere")
+    await until(lambda: "other" in desk.started)
+    # Nor does it hold its key for long while it waits for the slot.
+    later = await desk.begin("write", "later", "k")
+    await desk.end("holder", "later")
+    await desk.end("other")
+    await desk.end("later", "waiter")
+    await desk.end("waiter")
+    assert all(results[0].ok for results in await asyncio.gather(holder, waiter, other, later))
+
+
+async def test_a_local_rate_holds_for_calls_that_waited_on_redis(join):
+    starts = []
+
+    @tool(writes="k", confirm=False, limit=Limit(rate=3, per=0.2))
+    async def send():
+        starts.append(time.monotonic())
+        await asyncio.sleep(0.01)
+
+    host = Orchestrator([send], coordinator=join())
+    runs = await asyncio.gather(*(host.run([Call("", "send")]) for _ in range(9)))
+    assert all(results[0].ok for results in runs)
+    assert min(b - a for a, b in zip(starts, starts[3:], strict=False)) >= 0.19
+
+
 async def test_limits_that_cannot_be_shared_are_refused(join):
     twice = [Limit(rate=1, name="v"), Limit(concurrency=1, name="v")]
     tools = [
@@ -402,7 +437,7 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
             "", rng.choice(["t0", "t1"]), {"read": rng.choice(keys), "write": write, "nest": nest}
         )
 
-    hosts = [Orchestrator([make(0), make(1)], coordinator=join()) for _ in range(3)]
+    hosts = [Orchestrator([make(0), make(1)], coordinator=join(), concurrency=n) for n in (3, 4, 9)]
 
     async def client(host):
         codes = set()

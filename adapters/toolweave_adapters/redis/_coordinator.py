@@ -50,6 +50,7 @@ class RedisCoordinator:
         on_lost: Callable[[], None],
         batch: str = "",
         priority: float = 0.0,
+        on_wait: Callable[[], None] | None = None,
     ) -> RedisLease:
         """What an orchestrator calls before each attempt that has named claims or limits."""
         worker = self._worker()
@@ -69,7 +70,7 @@ class RedisCoordinator:
             "batch": batch,
             "priority": priority,
         }
-        lease = RedisLease(worker, ticket, on_lost)
+        lease = RedisLease(worker, ticket, on_lost, on_wait)
         try:
             worker.ask(lease)
             await result_of(lease.granted)

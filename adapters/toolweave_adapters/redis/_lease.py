@@ -47,10 +47,15 @@ class RedisLease:
     lost = False
 
     def __init__(
-        self, worker: "Worker", ticket: dict[str, Any], on_lost: Callable[[], None]
+        self,
+        worker: "Worker",
+        ticket: dict[str, Any],
+        on_lost: Callable[[], None],
+        on_wait: Callable[[], None] | None,
     ) -> None:
         self._worker = worker
         self._on_lost: Callable[[], None] | None = on_lost
+        self._on_wait = on_wait
         self._facts: dict[str, Any] = {}
         self.ticket = ticket
         self.rates = [need for need in ticket["needs"] if "rate" in need]
@@ -79,12 +84,17 @@ class RedisLease:
     def release(self, retry_after: float | None = None, healthy: bool | None = None) -> None:
         with self._worker.lock:
             if self.state is not OVER:
-                self.state, self._on_lost = OVER, None
+                self.state, self._on_lost, self._on_wait = OVER, None, None
                 if retry_after and retry_after > 0:
                     self._facts["retry_after"] = min(float(retry_after), 1e9)
                 if healthy is not None:
                     self._facts["healthy"] = healthy
                 self._worker.touch(self)
+
+    def wait(self) -> None:
+        self.state = WAITING
+        if self._on_wait is not None:
+            self._on_wait()
 
     def grant(self, token: str, waited: dict[str, float]) -> None:
         if self.state in (ASKING, WAITING):

@@ -23,7 +23,7 @@ from typing import Any
 
 import redis
 
-from ._lease import ASKING, HELD, OVER, WAITING, RedisLease
+from ._lease import ASKING, HELD, OVER, RedisLease
 from ._server import FAILURES, complain, require_no_eviction
 
 _SAFE = 0.8
@@ -276,7 +276,7 @@ class Worker:
             if state is OVER:
                 self._known.pop(lease.id, None)
             elif lease.state is ASKING:
-                lease.state = WAITING
+                lease.wait()
                 self._waiting.add(lease)
         if self._waiting:
             self._to_hear.notify()
