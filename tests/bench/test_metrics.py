@@ -34,6 +34,7 @@ RATES = {
     "retry_rate": 2 / 5,
     "recovery_rate": 1 / 2,
     "permission_denial_rate": 1 / 7,
+    "errors": {"tool_error": 1, "permission_denied": 1, "invalid_arguments": 1},
 }
 
 
@@ -60,7 +61,8 @@ def test_from_a_journal_or_its_exported_records(cli, tmp_path):
 def test_no_data_is_shown_as_such(cli, tmp_path):
     (tmp_path / "own_tools.py").write_text("import toolweave\nhost = toolweave.Orchestrator()")
     metrics = json.loads(cli("--journal", "own_tools:host", "--json").stdout)
-    assert metrics.pop("calls") == 0 and list(metrics.values()) == [None] * 5
+    assert (metrics.pop("calls"), metrics.pop("errors")) == (0, {})
+    assert list(metrics.values()) == [None] * 5
     shown = cli("--journal", "own_tools:host").stdout
     assert shown.count("no data") == 5 and "%" not in shown
 

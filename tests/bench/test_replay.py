@@ -160,6 +160,15 @@ def test_streams_each_calls_retries_and_refusals_replay(traffic, bench):
         assert data["graph"]["mean"] == pytest.approx(seconds) and seconds >= 1
 
 
+def test_an_invalid_write_holds_up_no_other_batch(traffic, bench):
+    def update(user):
+        return [Call("", "update", {"user": user, "seconds": 5})]
+
+    seconds = traffic(shop(), [(0, update("ann")), (1, update(None)), (2, update("bob"))])
+    assert seconds == [5, 0, 5]
+    assert replayed(bench)["graph"]["mean"] == pytest.approx(10 / 3)
+
+
 def test_a_call_refused_by_a_limit_runs_once_the_limit_is_raised(traffic, bench):
     @tool(reads=[], limit=Limit(rate=1, per=60, max_wait=1, name="api"))
     async def search():

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from toolweave import Call, Orchestrator, tool
+from toolweave import Call, Limit, Orchestrator, tool
 from toolweave_harness.bench.metrics import percentiles
 from toolweave_harness.bench.shapes import SHAPES
 from toolweave_harness.peers import PEERS
@@ -59,6 +59,17 @@ def test_a_plain_lock_lets_a_write_overtake_one_that_awaits_a_value(traffic, ben
     traffic(Orchestrator([draft, save]), [(0, calls)])
     verdicts = {one["name"]: one["equals_serial"] for one in bench("traffic.jsonl")["strategies"]}
     assert [name for name in verdicts if not verdicts[name]] == ["gather", "locks"]
+
+
+def test_behind_a_limit_the_baselines_go_in_the_order_written(traffic, bench):
+    @tool(writes="doc", confirm=False, limit=Limit(concurrency=1))
+    async def save(text: str) -> str:
+        await asyncio.sleep(1)
+        return text
+
+    calls = [Call("", "save", {"text": text}) for text in ("a", "b", "{{call:2}}")]
+    traffic(Orchestrator([save]), [(0, calls)])
+    assert all(one["equals_serial"] for one in bench("traffic.jsonl")["strategies"])
 
 
 @pytest.mark.parametrize("shape", SHAPES)

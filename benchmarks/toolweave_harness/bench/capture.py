@@ -93,7 +93,7 @@ class Capture:
             return Step(name, sources=sources, attempts=0, gathers=True)
         waited = result.waited
         # Attempts with no backoff between them were hedges, which ran side by side.
-        attempts = result.attempts if waited["backoff"] else min(1, result.attempts)
+        attempts = job.attempts if waited["backoff"] else min(1, job.attempts)
         parts = (job.parent or job).sources
         sources = tuple(indexes[one] for one in parts)
         step = Step(
@@ -105,7 +105,7 @@ class Capture:
             attempts=attempts,
             backoff=round(waited["backoff"], 6),
             approval=round(waited["approval"], 6),
-            error=code_of(result),
+            error="needs_approval" if job.provisional else code_of(result),
         )
         if tool is None:
             return step

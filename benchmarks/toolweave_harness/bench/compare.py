@@ -48,7 +48,7 @@ def read_saved(file: Path) -> Saved:
     if not isinstance(record.value, dict) or record.value.get("format") != FORMAT:
         raise record.error("not a saved run; make one with --save FILE")
     if (version := record.value.get("version")) != VERSION:
-        raise record.error(f"saved in format {version}; this toolweave reads format {VERSION}")
+        raise record.error(f"saved in format {version!r}; this toolweave reads format {VERSION}")
     saved = record.parse(Saved)
     if not any(one.name == GRAPH for one in saved.strategies):
         raise record.error("it has no figures for the graph")

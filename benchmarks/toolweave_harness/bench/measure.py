@@ -83,9 +83,13 @@ class Bench:
         self._unsteady: set[str] = set()
         self._first: tuple[Script, Reference, Trial] | None = None
         self._script = workload.draw(settings.seed) if workload.draw else None
-        if self._script is not None:  # a mistake is to be named before the wait, not after it
-            for text in settings.what_ifs:
-                what_if.apply(text, self._script, settings.load)
+        if self._script is not None:
+            self._check_what_ifs(self._script)
+
+    def _check_what_ifs(self, script: Script) -> None:
+        """A mistake is to be named before the wait, not after it."""
+        for text in self._settings.what_ifs:
+            what_if.apply(text, script, self._settings.load)
 
     def close(self) -> None:
         self._real.close()
@@ -103,6 +107,7 @@ class Bench:
         if self._workload.own is not None:
             # It opens connections and fills caches, and shows which results vary by themselves.
             warm = self._trial(None, REFERENCE, settings.seed, advance)
+            self._check_what_ifs(_captured(warm))
         for seed in range(settings.seed, settings.seed + settings.repeat):
             self._repeat(seed, warm, advance)
         assert self._first is not None
@@ -142,7 +147,7 @@ class Bench:
 
     def _trial(self, script: Script | None, strategy: str, seed: int, advance: Advance) -> Trial:
         stage: Stage = self._workload.stage(script, seed)
-        keep = script is None and strategy == GRAPH
+        keep = script is None and strategy in (REFERENCE, GRAPH)
         runner = self._virtual if self._settings.virtual else self._real
         trial = runner.run(run_trial(stage, strategy, self._settings.load, seed, keep_runs=keep))
         advance()
@@ -207,7 +212,7 @@ class Bench:
         costs: list[dict[str, Any]] = []
         for kind, name, detail, lifted in what_if.suspects(script, reference.links, base):
             saved = mean - fmean(replay(lifted).seconds)
-            if saved > 0.005 * mean:
+            if saved > 0.01 * mean:
                 cost = {"kind": kind, "name": name, "detail": detail}
                 costs.append(cost | {"seconds": saved, "share": saved / mean})
         advance()

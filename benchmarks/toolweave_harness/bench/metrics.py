@@ -1,5 +1,6 @@
 """The five execution metrics, from results or from a journal's audit records."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,20 +23,19 @@ class Execution:
     """Counts of calls. One that still awaits approval has no outcome yet, and is left out."""
 
     calls: int = 0
-    succeeded: int = 0
     started: int = 0
     retried: int = 0
     faulted: int = 0
     recovered: int = 0
-    denied: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
     latencies: list[float] = field(default_factory=list)
 
     def add(self, error: str | None, attempts: int, seconds: float | None) -> None:
         if error == "needs_approval":
             return
         self.calls += 1
-        self.succeeded += error is None
-        self.denied += error in _DENIALS
+        if error is not None:
+            self.errors[error] += 1
         if attempts:
             self.started += 1
             self.retried += attempts > 1
@@ -68,9 +68,12 @@ class Execution:
 
         return {
             "calls": self.calls,
-            "success_rate": share(self.succeeded, self.calls),
+            "success_rate": share(self.calls - self.errors.total(), self.calls),
             "retry_rate": share(self.retried, self.started),
             "recovery_rate": share(self.recovered, self.faulted),
-            "permission_denial_rate": share(self.denied, self.calls),
+            "permission_denial_rate": share(
+                sum(self.errors[code] for code in _DENIALS), self.calls
+            ),
             "latency": percentiles(self.latencies) if self.latencies else None,
+            "errors": dict(self.errors.most_common()),
         }

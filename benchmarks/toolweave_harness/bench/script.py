@@ -95,6 +95,11 @@ class Step:
         return tuple(sorted({one for name in arguments for one in self.referenced.get(name, ())}))
 
     @property
+    def refused(self) -> bool:
+        """It was answered without running or waiting, as it would be under any schedule."""
+        return not self.attempts and self.error not in (None, "denied") and not self.prevented
+
+    @property
     def prevented(self) -> bool:
         """The schedule kept it from running, so under another it may run."""
         return not self.attempts and self.error in ("skipped", "rate_limited")
@@ -174,7 +179,7 @@ def read_line(record: Record) -> Batch:
         raise record.error(f'not a recorded batch: it lacks "format": "{FORMAT}"')
     fields = {name: value for name, value in record.value.items() if name != "format"}
     if (version := fields.pop("version", None)) != VERSION:
-        raise record.error(f"recorded in format {version}; this toolweave reads format {VERSION}")
+        raise record.error(f"recorded in format {version!r}; this toolweave reads format {VERSION}")
     return replace(record, value=fields).parse(Batch)
 
 

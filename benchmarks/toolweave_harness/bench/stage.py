@@ -12,13 +12,15 @@ from typing import Any
 
 from aiolimiter import AsyncLimiter
 
-from toolweave import Call, Limit, Orchestrator, Request, Result, ToolError, tool
+from toolweave import Call, Error, Limit, Orchestrator, Request, Result, ToolError, tool
 from toolweave._attempt import _FIRST_BACKOFF, _MAX_BACKOFF
 from toolweave._claims import USE, WRITE, Claim, Key
 from toolweave._limit import Capacity, LeakyLimit, Need
 from toolweave._tool import AnyTool
 
 from .script import LimitSpec, Script, Step
+
+_REFUSED = " (refused)"
 
 
 class Stage:
@@ -105,6 +107,8 @@ class Scripted(Stage):
             self._tool(name, script.tools[name].writes, steps, limits)
             for name, steps in by_tool.items()
         ]
+        refused = {step.tool for step in script.steps() if step.refused}
+        tools += [_refusing(one) for one in tools if one.name in refused]
         self.host = Orchestrator(tools, approve=self._approve, max_calls=20_000)
 
     def __len__(self) -> int:
@@ -130,7 +134,9 @@ class Scripted(Stage):
                 if sources:
                     references = ",".join(f'"{{{{call:{source + 1}}}}}"' for source in sources)
                     text += f',"{name}":[{references}]'
-            calls.append(Call(f"call_{number + 1}", step.tool, text + "}"))
+            calls.append(
+                Call(f"call_{number + 1}", step.tool + _REFUSED * step.refused, text + "}")
+            )
         return calls
 
     def stream(self, index: int) -> AsyncIterator[Call] | None:
@@ -154,6 +160,8 @@ class Scripted(Stage):
                 result.items = ()
             elif not step.attempts and not step.prevented:
                 result.attempts = 0
+                if step.refused and step.error:
+                    result.error = Error(step.error, "It was refused when it was recorded.")
 
     def _step(self, arguments: Mapping[str, Any]) -> Step:
         return self._batches[arguments["batch"]].steps[arguments["step"]]  # type: ignore[no-any-return]
@@ -197,6 +205,13 @@ class Scripted(Stage):
             if mode == WRITE:
                 world.write(key, value)
         return value
+
+
+def _refusing(tool: AnyTool) -> AnyTool:
+    """A twin that nobody may call. It keeps its place in its batch, and troubles no other."""
+    twin = copy(tool)
+    twin.name, twin.scopes = tool.name + _REFUSED, frozenset([_REFUSED])
+    return twin
 
 
 def _retry_after(step: Step) -> float | None:

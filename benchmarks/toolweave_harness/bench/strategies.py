@@ -46,7 +46,7 @@ def arrange(strategy: str, host: Orchestrator) -> Orchestrator:
         if strategy == "locks":
             made.run, made.is_async, made.timeout = partial(_locked, original, locks), True, None
         tools.append(made)
-    return Orchestrator(
+    return (Orchestrator if strategy == GRAPH else _FirstCome)(
         tools,
         concurrency=host.concurrency,
         threads=host.threads,
@@ -57,6 +57,13 @@ def arrange(strategy: str, host: Orchestrator) -> Orchestrator:
         coordinator=host.coordinator,
         **asdict(host.sizes),
     )
+
+
+class _FirstCome(Orchestrator):
+    """A plain semaphore serves calls as they come, and knows nothing of the chains behind them."""
+
+    def _may_queue(self, *_: Any) -> bool:
+        return False
 
 
 _UNDECLARED = Declaration({"reads": [], "writes": None, "uses": None}, True, (), None)

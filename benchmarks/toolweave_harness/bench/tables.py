@@ -74,11 +74,11 @@ def _times(data: Data) -> Table:
     for one in data["strategies"]:
         low, high = one["spread"]["p50"]
         varied = len(one["runs"]) > 1 and high
-        spread = f"±{(high - low) / (high + low):.0%}" if varied else ""
+        spread = f"{(high - low) / (high + low):.0%}" if varied else ""
         p50, p95, p99 = (duration(one[name]) for name in ("p50", "p95", "p99"))
         rate, over = _rate(one["throughput"]), _change(one["over_bound"])
         rows.append([one["label"], p50, spread, p95, p99, rate, over, _outcome(one)])
-    head = ["strategy", "p50", "", "p95", "p99", "per s", "bound", "= serial"]
+    head = ["strategy", "p50", "+/-", "p95", "p99", "per s", "bound", "= serial"]
     strong = data["strategies"].index(graph_of(data))
     title = f"Time per batch (lower bound {duration(data['lower_bound'])} on average)"
     return Table(title, head, rows, range(1, 7), strong)
@@ -97,6 +97,8 @@ def execution(metrics: Data, title: str) -> Table:
     rows = [[name.replace("_", " "), _share(metrics[name])] for name in rates]
     latency = metrics["latency"] or {}
     rows.append(["latency", ", ".join(f"{p} {duration(s)}" for p, s in latency.items()) or NO_DATA])
+    if errors := metrics["errors"]:
+        rows.append(["errors", listing((f"{n:,} {code}" for code, n in errors.items()), 8)])
     return Table(f"{title} ({metrics['calls']:,} calls)", ["metric", "value"], rows)
 
 
@@ -162,8 +164,11 @@ def notes(data: Data) -> Iterator[str]:
             f" {duration(recorded['wall'])}. Replayed as a graph: {duration(graph['mean'])} and"
             f" {duration(graph['wall'])}."
         )
+    wrong = any(one["equals_serial"] is False for one in data["strategies"])
+    if wrong and workload["kind"] == "recording":
+        yield "Outcomes follow the declarations: an undeclared tool counts as writing everything."
     if not data["costs"]:
-        yield "No single declaration or limit costs the graph any time."
+        yield "No single declaration or limit costs the graph as much as 1%."
     if workload["stood_in"]:
         yield (
             f"Not run, but simulated at {duration(data['settings']['latency'])} a call:"

@@ -69,19 +69,20 @@ def load(
         raise InputError(f"no such file; {other}", file=source)
     if calls is not None:
         raise InputError("--calls is for the built-in shapes; a file has its own")
-    first = read_text(file).lstrip().partition("\n")[0]
-    if f'"{FORMAT}"' in first and setup is not None:
+    start = read_text(file).lstrip()[:100_000]
+    recorded = f'"{FORMAT}"' in start
+    if recorded and setup is not None:
         raise InputError("is a recording, which has no arguments to give --tools", file=file)
     if setup is not None:
         return _own(file, setup, batches, latency)
-    if not first:
+    if not start:
         raise InputError("holds no batches", file=file)
-    if f'"{FORMAT}"' in first:
+    if recorded:
         return _recording(file, batches)
     try:
         return _plans(file, batches, latency)
     except InputError as error:
-        if '"arguments"' in first and '"output"' not in first:
+        if '"arguments"' in start and '"output"' not in start:
             raise InputError(f"{error}. If these are batches for your tools, add --tools") from None
         raise
 

@@ -80,7 +80,9 @@ def command(
     tools: ToolsOption = None,
     allow_writes: Annotated[
         bool,
-        typer.Option("--allow-writes", help="Approve and really run writes, once in every trial."),
+        typer.Option(
+            "--allow-writes", help="Approve and run writes in every trial, racing in some."
+        ),
     ] = False,
     reset: Annotated[str | None, _object("A function to call before each trial.")] = None,
     state: Annotated[str | None, _object("A function that describes the tools' data.")] = None,
@@ -147,10 +149,6 @@ def command(
     if saved and compare:
         data["comparison"] = comparing.compare(saved, data, tolerance / 100, compare)
     worse = bool(saved and data["comparison"]["worse"])
-    if as_json:
-        print_json(data)
-    else:
-        tables.show_report(data)
     if html:
         from toolweave_harness.bench.page import page
 
@@ -159,6 +157,11 @@ def command(
         note(f"{save} is kept as it was, because this run is worse.")
     elif save:
         _write(save, to_json(data) + "\n")
+    # After the files, which are not to be lost if the reader of a pipe has left.
+    if as_json:
+        print_json(data)
+    else:
+        tables.show_report(data)
     raise typer.Exit(int(worse))
 
 
