@@ -68,10 +68,13 @@ def rank_by_chain(jobs: Sequence[Job]) -> None:
     latencies = [job.tool.latency if hasattr(job, "tool") else 0.0 for job in jobs]
     seen = [latency for latency in latencies if latency]
     typical = sum(seen) / len(seen) if seen else 1.0
-    edges = Edges()
-    into = [edges.add(job) for job in jobs]
-    behind = dict.fromkeys(jobs, 0.0)
-    for job, latency, incoming in reversed(list(zip(jobs, latencies, into, strict=True))):
-        job.priority = behind[job] + (latency or typical)
-        for edge in incoming:
-            behind[edge.source] = max(behind[edge.source], job.priority)
+    # Going backwards, each lane remembers its longest chain. Edges could number in the millions.
+    longest: dict[Lane, float] = {}
+    behind: dict[Job, float] = {}
+    for job, latency in zip(reversed(jobs), reversed(latencies), strict=True):
+        chains = [longest.get(lane, 0.0) for lane in lanes_opposed(job.claims)]
+        job.priority = max([behind.get(job, 0.0), *chains]) + (latency or typical)
+        for lane in lanes_entered(job.claims):
+            longest[lane] = max(longest.get(lane, 0.0), job.priority)
+        for source in job.sources:
+            behind[source] = max(behind.get(source, 0.0), job.priority)

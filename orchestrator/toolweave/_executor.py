@@ -334,7 +334,8 @@ class Run:
         jobs = self.planner.jobs
         if not self._ranked and self._closed and self.host._may_queue(ready, len(jobs)):
             self._ranked = True
-            rank_by_chain(sorted(jobs, key=attrgetter("order")))
+            if len(ready) < len(jobs) or len({job.name for job in ready}) > 1:  # else all tie
+                rank_by_chain(sorted(jobs, key=attrgetter("order")))
         if self._ranked:
             for job in ready:
                 if isinstance(job.parent, Job):

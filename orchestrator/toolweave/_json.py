@@ -21,6 +21,11 @@ class LongNumber(float):
     text: str
 
 
+def read_back(data: str | bytes) -> Any:
+    """Parse JSON leniently. Only keys are cached, so that values do not linger in memory."""
+    return from_json(data.encode() if isinstance(data, str) else data, cache_mode="keys")
+
+
 def loads(text: str) -> Any:
     """Parse JSON, refusing NaN, repeated keys and anything cut short with `ValueError`."""
     return from_json(
@@ -132,6 +137,6 @@ def _describe(media: list[Media], value: object) -> Any:
 def jsonable(value: Any) -> Any:
     """Any object in JSON form, for a record that must not fail over it."""
     try:
-        return from_json(to_json(value, serialize_unknown=True, inf_nan_mode="strings"))
+        return read_back(to_json(value, serialize_unknown=True, inf_nan_mode="strings"))
     except ValueError:
         return ascii(value)

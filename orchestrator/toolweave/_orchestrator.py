@@ -200,7 +200,9 @@ class Orchestrator:
         return dict.fromkeys(one.name for one in self.offered(only, untrusted))
 
     def _may_queue(self, ready: Sequence[Job], calls: int) -> bool:
-        return bool(self._slot) or calls > self.threads or any(job.needs for job in ready)
+        if self._slot or any(job.needs for job in ready):
+            return True
+        return calls > self.threads and any(self._needs[job.name] for job in ready)
 
 
 def _check(options: Mapping[str, object], kind: type) -> None:

@@ -84,7 +84,7 @@ async def ask(run: "Run", job: Job) -> Decision:
             answer = approve(request)
         else:  # it may wait on a person
             answer = await anyio.to_thread.run_sync(
-                approve, request, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+                approve, request, abandon_on_cancel=True, limiter=run.runtime.unlimited
             )
         if inspect.isawaitable(answer):
             answer = await answer

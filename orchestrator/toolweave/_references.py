@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from ._errors import MASK, Refusal, listing, shorten
-from ._json import loads
+from ._json import loads, read_back
 from ._marks import Quote
 
 
@@ -127,7 +127,7 @@ class Document:
     def __init__(self, json_text: str, sensitive: bool) -> None:
         self._sensitive = sensitive
         try:
-            self._value = from_json(json_text)
+            self._value = read_back(json_text)
         except ValueError:
             message = "The value it uses is nested too deeply, or has too long a number."
             raise Refusal("too_large", message) from None
@@ -216,7 +216,7 @@ class Filler:
         whole = len(parts) == 1 and not quote and name.lower() not in _CODE - {"url"}
         if whole and isinstance(parts[0], Reference):
             value, text = self._take(parts[0])
-            return from_json(text) if type(value) in (list, dict) else value
+            return read_back(text) if type(value) in (list, dict) else value
         return self._join(parts, name, quote)
 
     def _join(self, parts: list[str | Reference], name: str, quote: Quote | None) -> Any:

@@ -6,6 +6,7 @@ so that its `finally` blocks can still await.
 """
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, copy_context
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
@@ -55,6 +57,11 @@ class Runtime:
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
+
+    @cached_property
+    def unlimited(self) -> anyio.CapacityLimiter:
+        """Lets a thread start without taking one of the 40 that the host's anyio code shares."""
+        return anyio.CapacityLimiter(math.inf)
 
     def spawn(self, work: Work, context: Context) -> "asyncio.Task[None] | None":
         """The caller keeps the task alive, and sees that it ends."""

@@ -6,11 +6,9 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from pydantic_core import from_json
-
 from ._errors import MASK
 from ._job import Job
-from ._json import jsonable, leaves
+from ._json import jsonable, leaves, read_back
 from ._planner import holds_secret
 
 
@@ -60,7 +58,7 @@ class Secrets:
         if job.arguments is None and (keys or (any_secrets and not hasattr(job, "tool"))):
             return MASK
         try:
-            written = from_json(job.text or "{}", allow_inf_nan=False)
+            written = read_back(job.text or "{}")
         except (ValueError, TypeError):
             return self.scrub(jsonable(job.text[:4096]))
         return self.scrub(_hide(written, keys, []) if keys else written)
@@ -78,7 +76,7 @@ class Secrets:
         if holds_secret(job):
             return MASK
         try:
-            return self.scrub(from_json(job.result.json))
+            return self.scrub(read_back(job.result.json))
         except ValueError:  # too deep to read back
             return self.scrub(job.result.json)
 
@@ -87,7 +85,7 @@ def _hide(value: Any, keys: Collection[str], found: list[Any]) -> Any:
     """A copy without what is under `keys`, which is added to `found`."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "[", '"'):
         try:  # validation takes JSON text for an object, so a secret may be inside it
-            inner, before = from_json(value), len(found)
+            inner, before = read_back(value), len(found)
         except ValueError:
             return value
         hidden = _hide(inner, keys, found)

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 SHARED, EXCLUSIVE, SHARED_BELOW, EXCLUSIVE_BELOW = range(4)
 Lane = tuple[Key, int]
+_ANY_WRITE, _ANY_OTHER = (ANYTHING, EXCLUSIVE_BELOW), (ANYTHING, SHARED_BELOW)
 
 
 def _touches_anything(key: Key, mode: str) -> bool:
@@ -27,16 +28,16 @@ def _touches_anything(key: Key, mode: str) -> bool:
     return mode != READ and mode != USE and key != ALL_WRITES
 
 
-def lanes_entered(claims: Iterable[Claim]) -> set[Lane]:
-    lanes: set[Lane] = set()
+def lanes_entered(claims: Sequence[Claim]) -> list[Lane]:
+    lanes: list[Lane] = []
     for key, mode in claims:
-        lanes.add((key, SHARED if mode == READ else EXCLUSIVE))
+        lanes.append((key, SHARED if mode == READ else EXCLUSIVE))
         if key:
-            lanes.add((ANYTHING, EXCLUSIVE_BELOW if _touches_anything(key, mode) else SHARED_BELOW))
+            lanes.append(_ANY_WRITE if _touches_anything(key, mode) else _ANY_OTHER)
             below = SHARED_BELOW if mode == READ else EXCLUSIVE_BELOW
             for length in range(1, len(key)):
-                lanes.add((key[:length], below))
-    return lanes
+                lanes.append((key[:length], below))
+    return lanes if len(claims) == 1 else list(dict.fromkeys(lanes))
 
 
 def lanes_opposed(claims: Iterable[Claim]) -> list[Lane]:
@@ -55,8 +56,8 @@ def lanes_opposed(claims: Iterable[Claim]) -> list[Lane]:
     return lanes
 
 
-def conflict(these: Iterable[Claim], those: Iterable[Claim]) -> bool:
-    return not lanes_entered(these).isdisjoint(lanes_opposed(those))
+def conflict(these: Sequence[Claim], those: Iterable[Claim]) -> bool:
+    return not set(lanes_entered(these)).isdisjoint(lanes_opposed(those))
 
 
 class ClaimTable(Generic[T]):
@@ -66,11 +67,12 @@ class ClaimTable(Generic[T]):
 
     def __init__(self) -> None:
         self._holders: dict[int, T] = {}
-        self._entered: dict[int, set[Lane]] = {}
+        self._entered: dict[int, list[Lane]] = {}
         self._lanes: dict[Lane, list[int]] = {}
         self._waiters: dict[Lane, list[int]] = {}
         self._exclusive: set[int] = set()
-        # Reads cannot conflict with each other, so they enter no lane until a write comes.
+        # Reads cannot conflict with each other, nor a lone holder with itself, so they enter no
+        # lane until that changes.
         self._unsorted: dict[int, Sequence[Claim]] = {}
 
     def __len__(self) -> int:
@@ -82,7 +84,7 @@ class ClaimTable(Generic[T]):
         for _, mode in claims:
             if mode != READ:
                 self._exclusive.add(order)
-        if not self._exclusive:
+        if not self._exclusive or len(self._holders) == 1:
             self._unsorted[order] = claims
             return False
         self._sort()
@@ -107,26 +109,28 @@ class ClaimTable(Generic[T]):
     def remove(self, order: int) -> Sequence[T]:
         """Returns the holders that waited on a lane which is now clear for them, in order."""
         del self._holders[order]
+        if self._exclusive:
+            self._exclusive.discard(order)
         if self._unsorted.pop(order, None) is not None:
             return ()
-        self._exclusive.discard(order)
         woken = []
         for lane in self._entered.pop(order):
             queue = self._lanes[lane]
             del queue[bisect_left(queue, order)]
             if not queue:
                 del self._lanes[lane]
-            if waiters := self._waiters.get(lane):
+            if self._waiters and (waiters := self._waiters.get(lane)):
                 while waiters and (not queue or waiters[0] <= queue[0]):
                     woken.append(heappop(waiters))
                 if not waiters:
                     del self._waiters[lane]
+        if not woken:
+            return ()
         return [self._holders[waiter] for waiter in sorted(woken) if waiter in self._holders]
 
     def wait(self, order: int, claims: Sequence[Claim]) -> bool:
         """Whether an earlier holder conflicts. If so, `remove` will say when to ask again."""
-        if self._exclusive:
-            lanes = self._lanes
+        if self._exclusive and (lanes := self._lanes):
             for lane in lanes_opposed(claims):
                 if lane in lanes and lanes[lane][0] < order:
                     heappush(self._waiters.setdefault(lane, []), order)

@@ -1,13 +1,11 @@
 """A sync tool's call in a thread, which can be left behind but not stopped."""
 
-import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import copy_context
 from typing import Any
 
-import anyio
 import anyio.to_thread
 
 from ._runtime import Runtime
@@ -32,8 +30,9 @@ class ThreadCall:
     async def run(self, runtime: Runtime, executor: Executor | None) -> Any:
         if executor is None:
             # The gate has counted the threads already.
-            limiter = anyio.CapacityLimiter(math.inf)
-            await anyio.to_thread.run_sync(self._body, abandon_on_cancel=True, limiter=limiter)
+            await anyio.to_thread.run_sync(
+                self._body, abandon_on_cancel=True, limiter=runtime.unlimited
+            )
         else:
             ended = runtime.signal()
             future = executor.submit(copy_context().run, self._body)

@@ -1,5 +1,6 @@
 import asyncio
 import http.server
+import itertools
 import threading
 import urllib.request
 
@@ -32,7 +33,7 @@ async def test_transient_failures_retry_with_growing_capped_backoff():
         raise ConnectionResetError
 
     result = (await Orchestrator([flaky]).run(calls("flaky")))[0]
-    gaps = [late - early for early, late in zip(times, times[1:], strict=False)]
+    gaps = [late - early for early, late in itertools.pairwise(times)]
     assert (result.attempts, result.error.retryable) == (10, True)
     assert 0.1 <= gaps[0] <= 0.2 and 5 <= gaps[-1] <= 10
     assert result.waited["backoff"] == pytest.approx(sum(gaps))
