@@ -12,7 +12,8 @@ def logger(name: str, level: int) -> Any:
     Unconfigured, structlog prints to standard output, so events then go to `logging` as JSON.
     """
     structlog = sys.modules.get("structlog")
-    if structlog is not None and structlog.is_configured():
+    # Another thread may be halfway through importing it.
+    if hasattr(structlog, "wrap_logger") and structlog and structlog.is_configured():
         return structlog.get_logger(name)
     standard = _standard(name)
     # With no handler `logging` prints warnings itself, and a failed call is the model's business.
