@@ -252,7 +252,7 @@ def _of_literal_calls(toolbox: Toolbox, review: Any) -> Review:
     """A review before the turn that leaves out calls with references: `_review` asks for those."""
 
     def when(own: Callable[..., bool] | None, request: ToolCallRequest) -> bool:
-        refers = turn_of(toolbox, [request.tool_call], None).seats[0].referring
+        refers = toolbox.refers(request.tool_call["name"], request.tool_call["args"])
         return not refers and (own is None or own(request))
 
     early: Review = copy(review)

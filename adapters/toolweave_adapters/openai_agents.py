@@ -1,7 +1,6 @@
 """Runs the function tools of an OpenAI Agents SDK agent as a dependency graph."""
 
 import asyncio
-import inspect
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -33,7 +32,7 @@ with needs_extra("openai-agents"):
     from agents.strict_schema import ensure_strict_json_schema
     from agents.tool_context import ToolContext
 
-    from ._hosted.agents import Original, Verdicts
+    from ._hosted.agents import Original, Verdicts, awaited, notice_errors
 
 __all__ = ["weave"]
 
@@ -58,14 +57,15 @@ def weave(
     """
     if isinstance(agent.hooks, _Hooks):
         raise ValueError(f"agent '{agent.name}' is woven already")
-    if agent.mcp_servers:
-        raise ValueError(
-            f"agent '{agent.name}' finds the tools of its mcp_servers at each turn, where they "
-            "cannot be ordered. Put them in tools= instead, from MCPUtil.get_all_function_tools"
-        )
     toolbox = Toolbox(declare=declare, orchestrator=orchestrator, caller=caller)
-    toolbox.check(one.qualified_name for one in agent.tools if isinstance(one, FunctionTool))
     hooks = _Hooks(toolbox, agent.hooks)
+    for server in agent.mcp_servers:
+        notice_errors(server)
+    if agent.mcp_servers:
+        listing = partial(_list_mcp_tools, hooks, agent.get_mcp_tools)
+        agent.get_mcp_tools = listing  # type: ignore[method-assign]
+    else:
+        toolbox.check(one.qualified_name for one in agent.tools if isinstance(one, FunctionTool))
     agent.tools = [
         _Woven(hooks, one).tool if isinstance(one, FunctionTool) else one for one in agent.tools
     ]
@@ -78,13 +78,20 @@ def weave(
     return agent
 
 
+async def _list_mcp_tools(hooks: "_Hooks", own: Callable[..., Any], context: Any) -> list[Any]:
+    """The SDK asks its servers for their tools at every turn."""
+    tools = [_Woven(hooks, one).tool for one in await own(context)]
+    hooks.toolbox.check(hooks.tools)
+    hooks.kept_with(context).served = tools
+    return tools
+
+
 def _joined(own: str | None, words: str) -> str:
     return f"{own}\n\n{words}" if own else words
 
 
 async def _instruct(own: Callable[..., Any], words: str, context: Any, agent: Any) -> str:
-    text = own(context, agent)
-    return _joined(await text if inspect.isawaitable(text) else text, words)
+    return _joined(await awaited(own(context, agent)), words)
 
 
 class _Run:
@@ -96,6 +103,7 @@ class _Run:
 
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
+        self.served: list[FunctionTool] = []
         self.clear()
 
     def clear(self) -> None:
@@ -137,7 +145,7 @@ class _Hooks(AgentHooks[Any]):
 
     def __init__(self, toolbox: Toolbox, own: AgentHooks[Any] | None) -> None:
         self.toolbox = toolbox
-        self.tools: dict[str, FunctionTool] = {}
+        self.tools: dict[str, None] = {}
         self._own = own or AgentHooks()
         self._runs: dict[int, _Run] = {}
         self._by_item: weakref.WeakValueDictionary[int, _Run] = weakref.WeakValueDictionary()
@@ -150,9 +158,9 @@ class _Hooks(AgentHooks[Any]):
         if (known := self._by_item.get(id(getattr(context, "tool_call", None)))) is not None:
             return known
         # A tool's context is made for the call. All of a resumed run's share its usage.
-        return self._kept_with(context.usage)
+        return self.kept_with(context.usage)
 
-    def _kept_with(self, owner: object) -> _Run:
+    def kept_with(self, owner: object) -> _Run:
         if id(owner) not in self._runs:
             self._runs[id(owner)] = _Run(self.toolbox)
             weakref.finalize(owner, self._runs.pop, id(owner), None)
@@ -167,14 +175,17 @@ class _Hooks(AgentHooks[Any]):
     ) -> None:
         await self._own.on_llm_end(context, agent, response)
         items = [item for item in response.output if item.type == "function_call"]
-        run = self._kept_with(context)
+        run = self.kept_with(context)
         for item in run.items:
             self._by_item.pop(id(item), None)
         run.clear()
         run.items = items
         self._by_item.update(dict.fromkeys(map(id, items), run))
         turn = run.open([_call(item) for item in items], context.context)
-        tools = {one.qualified_name: one for one in agent.tools if isinstance(one, FunctionTool)}
+        if items and agent.mcp_servers and "get_mcp_tools" not in vars(agent):
+            raise UserError(f"agent '{agent.name}' has mcp_servers: clone it before weave()")
+        every = (*agent.tools, *run.served)
+        tools = {one.qualified_name: one for one in every if isinstance(one, FunctionTool)}
         handoffs = {
             one.tool_name if isinstance(one, Handoff) else Handoff.default_tool_name(one)
             for one in agent.handoffs
@@ -183,15 +194,17 @@ class _Hooks(AgentHooks[Any]):
             name = seat.call.name
             if name in handoffs or run.seats[item.call_id][1] is not seat:
                 seat.settle(Fate.APART)  # the SDK drops a call that repeats an id
-            elif name not in tools:
+            elif name not in tools or not await _is_enabled(tools[name], context, agent):
                 seat.settle(Fate.FAILED)
-            elif (
-                name not in self.tools
-                or tools[name].on_invoke_tool != self.tools[name].on_invoke_tool
-            ):
+            elif not isinstance(getattr(tools[name].on_invoke_tool, "__self__", None), _Woven):
                 raise UserError(f"tool '{name}' was given to agent '{agent.name}' after weave()")
             elif _decision(context, item) is False:
                 seat.settle(Fate.DENIED)
+
+
+async def _is_enabled(tool: FunctionTool, context: Any, agent: Agent[Any]) -> bool:
+    rule = tool.is_enabled
+    return bool(await awaited(rule(context, agent)) if callable(rule) else rule)
 
 
 def _decision(context: RunContextWrapper[Any], item: Any) -> bool | None:
@@ -221,8 +234,9 @@ class _Woven:
         own = hooks.toolbox.learn(
             self._name, given.params_json_schema, reviewed=given.needs_approval is not False
         )
-        self.tool = hooks.tools[self._name] = tool = copy(given)
-        tool.description = own.described(given.description)
+        hooks.tools[self._name] = None
+        self.tool = tool = copy(given)
+        tool.description = own.described(given.description, returns=self._original.returns())
         tool.params_json_schema = own.admitting(strict=given.strict_json_schema)
         if given.strict_json_schema:
             tool.params_json_schema = ensure_strict_json_schema(tool.params_json_schema)
@@ -275,6 +289,8 @@ class _Woven:
         verdict = await guardrail.run(data)
         if verdict.behavior["type"] != "allow":
             run.settle(id, Fate.FAILED)
+        if verdict.behavior["type"] == "raise_exception" and run.turn is not None:
+            await run.turn.stop()
         return verdict
 
     async def _guard_output(
@@ -297,6 +313,7 @@ class _Woven:
         finally:
             run.seats.pop(id, None)
         if answer.reply is not None and answer.reply.raised is not None:
+            await turn.stop()  # the run ends here, and will offer no more calls
             raise answer.reply.raised
         if answer.text is None:
             return answer.reply and answer.reply.output

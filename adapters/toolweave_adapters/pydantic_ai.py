@@ -88,9 +88,9 @@ class Toolweave(AbstractCapability[Any]):
             tool_def.name, tool_def.parameters_json_schema, reviewed=tool_def.kind == "unapproved"
         )
         self._tools[tool_def.name] = own
-        description = tool_def.description
-        if own.returns:
-            description = own.described(description or "")
+        description = (
+            own.described(tool_def.description or "", returns=tool_def.return_schema) or None
+        )
         return replace(tool_def, parameters_json_schema=own.shown, description=description)
 
     def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> "_Step | None":
@@ -119,14 +119,13 @@ class Toolweave(AbstractCapability[Any]):
         if tool_def.kind != "function" and not ctx.tool_call_approved:
             # Calls to be approved are validated after all others have run, so waiting is safe.
             return await handler(await step.pending(ctx, call) or args)
-        own = self._tools.get(call.tool_name)
-        seat = Seat(_call(call), own.verbatim if own else frozenset())
-        if seat.referring and not ctx.tool_call_approved:
+        refers = self._toolbox.refers(call.tool_name, call.args)
+        if refers and not ctx.tool_call_approved:
             # Calls are validated one by one before any runs, so this one's turn comes later.
             step.expect(call, None)
-            return dict(seat.written)
+            return call.args_as_dict()
         step.expect(call, Fate.FAILED)
-        if seat.referring:  # the history came back from a client that kept the model's own text
+        if refers:  # the history came back from a client that kept the model's own text
             raise raised.ToolFailed(_UNRESOLVED)
         try:
             valid = await handler(args)

@@ -2,15 +2,20 @@
 
 import asyncio
 import json
+import random
 import threading
 import time
+from pathlib import Path
 from typing import Annotated
 
 import pytest
-from pydantic import BeforeValidator
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from pydantic import BeforeValidator, SecretStr
 
 from frameworks.hosts import HOSTS, Graph, Node, OpenAI
-from toolweave import Call, Caller, Limit, Orchestrator, tool
+from toolweave import Call, Caller, Limit, Orchestrator, Verbatim, tool
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -26,8 +31,10 @@ DECLARE = {
 async def host(request):
     before = asyncio.all_tasks()
     yield HOSTS[request.param]
-    left = [task for task in asyncio.all_tasks() - before if "toolweave" in repr(task.get_coro())]
-    assert not left
+    files = [task.get_coro().cr_code.co_filename for task in asyncio.all_tasks() - before]
+    assert not [
+        file for file in files if "toolweave" in Path(file).parent.name or "_hosted" in file
+    ]
 
 
 class Shop:
@@ -321,7 +328,7 @@ async def test_the_policy_sees_the_caller_and_resolved_arguments(host):
         caller=lambda deps: Caller(deps["user"]),
     )
     outcome = await app.run(
-        [("get_order", {"order": 7}), ("refund", {"order": 7, "cents": "{{call:1.cents}}"})]
+        [("get_order", {"order": 7}), ("refund", {"order": "7", "cents": "{{call:1.cents}}"})]
     )
     assert seen[1] == ("ann", "refund", {"order": 7, "cents": 1250})
     assert "No refunds." in outcome.texts[2]
@@ -396,3 +403,71 @@ async def test_cancelling_the_run_stops_its_calls(name):
 async def test_a_wrong_declaration_is_an_error(host, declare, message):
     with pytest.raises(ValueError, match=message):
         await host(Shop().tools, declare=declare).run([])
+
+
+async def test_a_verbatim_parameter_is_not_scanned(host):
+    shop = Shop()
+    await host(shop.tools, declare={"append": {"marks": {"text": Verbatim}}}).run(
+        [append("{{call:9}}")]
+    )
+    assert shop.notes == {"a": "{{call:9}}"}
+
+
+async def test_calls_are_traced_without_their_secrets(host):
+    def login(user: str, pin: SecretStr) -> str:
+        with provider.get_tracer("app").start_as_current_span("inside"):
+            return "in"
+
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    shared = Orchestrator(tracer_provider=provider, record_content=True)
+    await host([login], orchestrator=shared).run([("login", {"user": "ann", "pin": "x8842x"})])
+    inside, *ours = exporter.get_finished_spans()
+    (call,) = (span for span in ours if span.context.span_id == inside.parent.span_id)
+    assert "login" in call.name and "ann" in call.to_json()
+    assert not any("x8842x" in span.to_json() for span in ours)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_a_random_batch_gives_the_results_of_a_serial_run(host, seed):
+    rng, notes = random.Random(seed), dict.fromkeys("abc", "-")
+
+    def read(name: str) -> str:
+        time.sleep(rng.random() / 200)
+        return notes[name]
+
+    def append(name: str, text: str) -> str:
+        notes[name] = read(name) + text[-2:]
+        return notes[name]
+
+    calls, serial = [], {}
+    for n in range(1, 15):
+        name, source = rng.choice("abc"), rng.randrange(n)
+        if rng.random() < 0.5:
+            calls.append(("read", {"name": name}))
+            serial[n] = read(name)
+        else:
+            calls.append(
+                ("append", {"name": name, "text": f"{{{{call:{source}}}}}" if source else "x"})
+            )
+            serial[n] = append(name, serial.get(source, "x"))
+    notes.update(dict.fromkeys("abc", "-"))
+    declare = {name: DECLARE[name] for name in ("read", "append")}
+    app = host([read, append], declare=declare, cap=[None, 3][seed])
+    assert (await app.run(calls)).texts == serial
+
+
+async def test_a_list_from_a_reference_claims_each_of_its_keys(host):
+    shop = Shop()
+
+    def names() -> list[str]:
+        return ["a", "b"]
+
+    def stamp(names: list[str] | None) -> list[str]:
+        return [shop.append(name, "x") for name in names]
+
+    declare = {"names": {"reads": []}, "stamp": {"writes": "note:{names}"}, "read": DECLARE["read"]}
+    outcome = await host([names, stamp, shop.read], declare=declare).run(
+        [("names", {}), ("stamp", {"names": "{{call:1}}"}), ("read", {"name": "b"})]
+    )
+    assert outcome.texts[3] == "x"

@@ -237,3 +237,29 @@ def test_definitions_teach_references_and_hide_what_is_injected():
     }
     assert Orchestrator.instructions in first["description"]
     assert second["description"] == "Say it back."
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_commands_and_artifacts_outlast_an_interrupt(invoke, durability):
+    @tool
+    def ask(about: str) -> str:
+        """Ask."""
+        return interrupt(about)
+
+    graph = graph_of(ToolNode([move, chart, ask]), InMemorySaver())
+    calls = [("move", {"to": "x"}), ("chart", {"title": "t"}), ("ask", {"about": "{{call:1}}"})]
+    paused = invoke(graph, {"messages": [ai_message(calls)]}, CONFIG, durability=durability)
+    assert [one.value for one in paused["__interrupt__"]] == ["moved x"]
+    state = invoke(graph, Command(resume="yes"), CONFIG, durability=durability)
+    assert contents(state) == ["moved x", "drew t", "yes"]
+    assert (state["seen"], state["messages"][2].artifact) == (
+        ["x", "elsewhere"],
+        {"png": b"\x89PNG"},
+    )
+
+
+def test_each_turn_of_a_thread_runs_afresh(invoke):
+    graph = graph_of(ToolNode([echo]), InMemorySaver())
+    for text in "ab":
+        state = invoke(graph, {"messages": [ai_message([("echo", {"text": text})] * 2)]}, CONFIG)
+    assert contents(state) == [*"aabb"]

@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import json
+import sys
 import weakref
 
 import pytest
 from agents import (
     Agent,
     AgentHooks,
+    RunConfig,
     RunContextWrapper,
     Runner,
     ToolGuardrailFunctionOutput,
@@ -18,8 +20,10 @@ from agents import (
     tool_input_guardrail,
     tool_output_guardrail,
 )
+from agents.mcp import MCPServerStdio
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from frameworks.hosts import numbered, openai_model, openai_texts
 from toolweave import Orchestrator
@@ -30,7 +34,11 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 CHAIN = [("price", {}), ("pay", {"cents": "{{call:1.cents}}"})]
 
 
-def price() -> dict:
+class Price(TypedDict):
+    cents: int
+
+
+def price() -> Price:
     return {"cents": 500}
 
 
@@ -55,6 +63,7 @@ async def test_the_model_is_taught_references(instructions):
     await run(agent)
     sent = agent.model.first_call
     assert sent.system_instructions == f"Be brief.\n\n{Orchestrator.instructions}"
+    assert sent.tools[0].description == "Returns {cents: integer}"
     integer, reference = sent.tools[1].params_json_schema["properties"]["cents"]["anyOf"]
     assert integer["type"] == "integer" and "call:" in reference["pattern"]
 
@@ -225,3 +234,60 @@ async def test_what_cannot_be_ordered_is_an_error():
         weave(agent)
     with pytest.raises(UserError, match="after weave"):
         await run(agent.clone(tools=[*agent.tools, function_tool(pay)]))
+
+
+async def test_a_disabled_tool_holds_nothing_up():
+    hidden = function_tool(price, is_enabled=lambda context, agent: False)
+    config = RunConfig(tool_not_found_behavior="return_error_to_model")
+    result = await Runner.run(agent_of(CHAIN, hidden, pay), "Go.", context=[], run_config=config)
+    assert "skipped" in openai_texts(result)[2]
+
+
+SERVER = """
+import anyio
+from mcp.server.mcpserver import MCPServer
+
+server, notes = MCPServer("notes"), [""]
+
+@server.tool()
+async def append(text: str) -> str:
+    before = notes[0]
+    await anyio.sleep(0.05)
+    notes[0] = before + text
+    return notes[0]
+
+@server.tool()
+def erase() -> str:
+    return "erased"
+
+@server.tool()
+def fail() -> str:
+    raise OSError("full")
+
+server.run()
+"""
+
+
+async def test_the_tools_of_an_mcp_server_are_ordered_too():
+    command = {"command": sys.executable, "args": ["-c", SERVER]}
+    approval = {"erase": "always"}
+    async with MCPServerStdio(
+        command, client_session_timeout_seconds=15, require_approval=approval
+    ) as server:
+        calls = [("append", {"text": text}) for text in ("x", "y", "{{call:1}}")]
+        model = openai_model(numbered([*calls, ("erase", {})]))
+        agent = Agent("shop", model=model, mcp_servers=[server])
+        weave(agent, declare={"append": {"writes": "note"}})
+        paused = await Runner.run(agent, "Go.")
+        assert openai_texts(paused)[3] == [{"type": "input_text", "text": "xyx"}]
+        state = paused.to_state()
+        state.approve(*paused.interruptions)
+        assert "erased" in str(openai_texts(await Runner.run(agent, state))[4])
+
+        agent.model = openai_model(numbered([("fail", {}), calls[0]]))
+        assert "skipped" in openai_texts(await Runner.run(agent, "Go."))[2]
+
+
+async def test_arguments_that_a_policy_could_not_read_do_not_run():
+    texts, paid = await run(agent_of([("pay", '{"cents": 1, "cents": 500}')], pay))
+    assert "invalid_arguments" in texts[1] and paid == []

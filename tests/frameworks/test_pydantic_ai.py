@@ -16,6 +16,7 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from typing_extensions import TypedDict
 
 from frameworks.hosts import numbered, pydantic_model, pydantic_texts
 from toolweave import Orchestrator
@@ -27,7 +28,11 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20), pytest.mark.filterwarn
 CHAIN = [("price", {}), ("pay", {"cents": "{{call:1.cents}}"})]
 
 
-def price() -> dict:
+class Price(TypedDict):
+    cents: int
+
+
+def price() -> Price:
     return {"cents": 500}
 
 
@@ -47,6 +52,7 @@ async def test_the_model_is_taught_references():
         "Go.", deps=[]
     )
     assert seen[0].instructions == Orchestrator.instructions
+    assert seen[0].function_tools[0].description == "Returns {cents: integer}"
     cents = seen[0].function_tools[1].parameters_json_schema["properties"]["cents"]
     assert cents == {"anyOf": [{"type": "integer"}, {"type": "string"}]}
 

@@ -16,6 +16,7 @@ from agents import (
     ToolInputGuardrailData,
     ToolInputGuardrailTripwireTriggered,
     ToolOutputGuardrailData,
+    ToolOutputText,
     ToolTimeoutError,
 )
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
@@ -31,6 +32,7 @@ from pydantic import BaseModel, ValidationError
 
 from toolweave import ToolError
 from toolweave._errors import as_tool_error
+from toolweave._signature import returns_of
 
 from .seat import Reply
 
@@ -53,6 +55,10 @@ class Original:
             function_tool=self._given, context=context, error=error
         )
 
+    def returns(self) -> dict[str, Any] | None:
+        function = getattr(self._given, "__wrapped__", None)
+        return self._given.output_json_schema or (function and returns_of(function))
+
     @cached_property
     def _model(self) -> type[BaseModel] | None:
         with suppress(AttributeError):  # it was not made from a function
@@ -74,7 +80,7 @@ class Original:
                 return True
             if valid != arguments:
                 return True
-        return bool(await _maybe(rule(context, arguments, call_id)))
+        return bool(await awaited(rule(context, arguments, call_id)))
 
     async def execute(
         self,
@@ -139,7 +145,7 @@ class Original:
             if given.timeout_behavior == "raise_exception":
                 raise
             if given.timeout_error_function is not None:
-                output = await _maybe(given.timeout_error_function(context, late))
+                output = await awaited(given.timeout_error_function(context, late))
             else:
                 text = default_tool_timeout_error_message(
                     tool_name=given.name, timeout_seconds=late.timeout_seconds
@@ -147,7 +153,7 @@ class Original:
                 output = await self.say(context, text)
             return Reply(output, failure=str(output))
         if not handled:
-            return Reply(output, output)
+            return Reply(output, _value(output))
         # The SDK keeps an exception's text from the model, and so must we.
         cause = as_tool_error(handled[0])
         failure = ToolError(str(output), retryable=cause.retryable, retry_after=cause.retry_after)
@@ -163,6 +169,27 @@ class Original:
         return text
 
 
+def notice_errors(server: Any) -> None:
+    """The SDK hands on an MCP server's `isError` result like any other, so look as it arrives."""
+    call_tool = server.call_tool
+
+    async def noticing(*args: Any, **options: Any) -> Any:
+        result = await call_tool(*args, **options)
+        if result.is_error:
+            _HANDLED.get([]).append(ToolError("The server reported an error."))
+        return result
+
+    if "call_tool" not in vars(server):
+        server.call_tool = noticing
+
+
+def _value(output: Any) -> Any:
+    if isinstance(output, ToolOutputText):
+        return output.text
+    is_text = isinstance(output, dict) and output.keys() == {"type", "text"}
+    return output["text"] if is_text and output["type"] == "text" else output
+
+
 def _asks_within(context: ToolContext[Any]) -> bool:
     """Whether the tool is an agent, and has stopped for approval."""
     scope = get_agent_tool_state_scope(context)
@@ -170,5 +197,5 @@ def _asks_within(context: ToolContext[Any]) -> bool:
     return bool(nested and nested.interruptions)
 
 
-async def _maybe(value: Any) -> Any:
+async def awaited(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value

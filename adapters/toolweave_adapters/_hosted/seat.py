@@ -1,7 +1,7 @@
 """One call of a framework's turn: where the host's task meets the batch."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -12,7 +12,7 @@ from typing import Any
 from toolweave import Call
 from toolweave._errors import Refusal
 from toolweave._json import jsonable, loads
-from toolweave._references import Reference, scan
+from toolweave._references import Reference, may_refer, scan
 
 _SETTLING = threading.Lock()
 
@@ -83,6 +83,7 @@ def signal() -> Future[Any]:
 class Seat:
     """Attributes:
     written: The arguments as the model wrote them. Empty if they are not a JSON object.
+    given: The same in JSON form, or None.
     referring: The parameters that hold references.
     approved: A person has approved it already.
     value: What references to it see, once it has succeeded.
@@ -96,20 +97,10 @@ class Seat:
     reply: Reply | None = None
     resolved: dict[str, Any] | None = None
 
-    def __init__(self, call: Call, verbatim: frozenset[str] = frozenset()) -> None:
+    def __init__(self, call: Call, verbatim: Collection[str]) -> None:
         self.call = call
-        self.written: Mapping[str, Any] = {}
-        if isinstance(call.arguments, str):
-            with suppress(ValueError):
-                if isinstance(parsed := loads(call.arguments), dict):
-                    self.written = parsed
-        elif call.arguments:
-            self.written = call.arguments
-        # An application may have put objects of its own among the model's arguments.
-        self.given = jsonable(self.written)
-        if not isinstance(self.given, dict):
-            self.given = {}
-        self.referring = [k for k, v in self.given.items() if k not in verbatim and _refers(v)]
+        self.written, self.given = _read(call.arguments)
+        self.referring = _referring(self.given, verbatim)
         self.arrived: Future[None] = signal()
         self.answered: Future[Answer] = signal()
 
@@ -126,6 +117,27 @@ class Seat:
                 return
             self.value, self.fate = value, fate
         self.arrived.set_result(None)
+
+
+def has_references(arguments: Any, verbatim: Collection[str]) -> bool:
+    if isinstance(arguments, str) and not may_refer(arguments):
+        return False
+    return bool(_referring(_read(arguments)[1], verbatim))
+
+
+def _read(arguments: Any) -> tuple[Mapping[str, Any], dict[str, Any] | None]:
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            if isinstance(parsed := loads(arguments.strip() or "{}"), dict):
+                return parsed, parsed
+        return {}, None
+    # An application may have put objects of its own among the model's arguments.
+    given = jsonable(arguments or {})
+    return arguments or {}, given if isinstance(given, dict) else None
+
+
+def _referring(given: dict[str, Any] | None, verbatim: Collection[str]) -> list[str]:
+    return [key for key, value in (given or {}).items() if key not in verbatim and _refers(value)]
 
 
 def _refers(value: Any) -> bool:

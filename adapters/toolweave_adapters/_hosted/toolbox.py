@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, TypedDict, Unpack, cast
 
 from toolweave import Call, Orchestrator, tool
 from toolweave._conform import Mismatch, conform
+from toolweave._marks import secret_keys
 from toolweave._tool import AnyTool, ToolOptions
 
 from .._declare import Declare, options_for
 from .._definitions import describe, parameters
-from .seat import Seat
+from .._shapes import resolve
+from .seat import Seat, has_references
 
 # The host names, validates and places its own tools.
 _THE_HOSTS = ("name", "description", "schema", "sandbox", "thread")
+_NOT_TEXT = frozenset({"integer", "number", "array", "object", "null"})
 
 
 class HostOptions(TypedDict, total=False):
@@ -46,11 +50,11 @@ class HostTool:
         self._made: dict[Callable[..., Any], AnyTool] = {}
         self._loose: dict[str, Any] = {name: {} for name in self._properties}
         plain = self._make(_nothing)
-        self.verbatim, self.returns = plain.verbatim, options.get("returns")
-        # The host takes "07" for 7, but as text they would be two keys.
+        self.verbatim = plain.verbatim
+        # The host takes "07" for 7, and a list may come as JSON text. Neither would be the key.
         for key in plain.declaration.names:
-            if isinstance(own := self._properties[key], Mapping) and own.get("type") == "integer":
-                self._loose[key] = {"type": "integer"}
+            if (types := _types(self._properties[key], schema)) <= _NOT_TEXT:
+                self._loose[key] = {"type": sorted(types)}
         self._defaults = {
             key: own["default"]
             for key, own in self._properties.items()
@@ -58,7 +62,9 @@ class HostTool:
         }
 
     def _make(self, fn: Callable[..., Any]) -> AnyTool:
-        schema = {"properties": self._loose, "additionalProperties": True}
+        # Nothing refers to this definition. It keeps the host's secrets out of records.
+        secrets = {"properties": {key: {"writeOnly": True} for key in secret_keys(self.schema)}}
+        schema = {"properties": self._loose, "additionalProperties": True, "$defs": {"_": secrets}}
         own: ToolOptions = {"name": self.name, "description": "", "schema": schema}
         own["confirm"] = self.options.get("confirm") or (self.reviewed and _never)
         return tool(fn, **self.options | own)
@@ -71,22 +77,31 @@ class HostTool:
 
     def call(self, seat: Seat) -> Call:
         """The call as the batch takes it: with defaults, since keys and limits may name them."""
+        if seat.given is None:  # to be refused, since neither keys nor a policy could read it
+            return seat.call
         return Call(seat.call.id, self.name, self._defaults | seat.given)
 
     def resolve(self, seat: Seat, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
         """The written arguments, with values where there were references."""
         if not seat.referring:
             return None
-        resolved = dict(seat.written)
-        for name in seat.referring:
-            resolved[name] = arguments[name]
-            # Hosts often give a value as JSON text. What still does not fit is theirs to refuse.
-            with suppress(Mismatch, RecursionError):
-                resolved[name] = conform(arguments[name], self._properties.get(name), self.schema)
-        return resolved
+        return {**seat.written, **self.typed({name: arguments[name] for name in seat.referring})}
 
-    def described(self, description: str, *, teach: bool = False) -> str:
-        return describe(tool(self.running(_nothing), description=description), teach=teach)
+    def typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Hosts often give a value as JSON text. What still does not fit is theirs to refuse."""
+        typed = dict(arguments)
+        for name, value in arguments.items():
+            with suppress(Mismatch, RecursionError):
+                typed[name] = conform(value, self._properties.get(name), self.schema)
+        return typed
+
+    def described(self, text: str, *, returns: Any = None, teach: bool = False) -> str:
+        """Its description, with the shape of its value if that has parts to refer to."""
+        returns = self.options.get("returns") or returns
+        if returns and returns.get("type") == "string":
+            returns = None
+        shown: Any = SimpleNamespace(description=text, returns=returns)
+        return describe(shown, teach=teach)
 
     @cached_property
     def shown(self) -> dict[str, Any]:
@@ -126,8 +141,24 @@ class Toolbox:
             known = self._tools[name] = HostTool(name, schema, options, reviewed)
         return known
 
+    def refers(self, name: str, arguments: Any) -> bool:
+        known = self.find(name)
+        return has_references(arguments, known.verbatim if known else ())
+
     def find(self, name: str) -> HostTool | None:
         return self._tools.get(name)
+
+
+def _types(schema: Any, root: Mapping[str, Any], depth: int = 3) -> set[str]:
+    """The JSON types that a parameter takes. Where that is not plain, it may take text."""
+    if not isinstance(schema, Mapping) or not depth:
+        return {"string"}
+    if "$ref" in schema:
+        return _types(resolve(schema["$ref"], root), root, depth - 1)
+    if branches := schema.get("anyOf"):
+        return {kind for branch in branches for kind in _types(branch, root, depth - 1)}
+    kinds = schema.get("type") or "string"
+    return {kinds} if isinstance(kinds, str) else set(kinds)
 
 
 def _never() -> bool:

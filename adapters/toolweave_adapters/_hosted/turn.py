@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -71,7 +72,7 @@ class HostedTurn:
                     known = (tools or {}).get(call.name) or toolbox.find(call.name)
                     self._tools[call.name] = known or HostTool(call.name, {}, {})
             own = self._tools.get(call.name)
-            self.seats.append(Seat(call, own.verbatim if own else frozenset()))
+            self.seats.append(Seat(call, own.verbatim if own else ()))
         self.ended = signal()
         self._lock = threading.Lock()
         self._driver: object = None
@@ -234,7 +235,7 @@ class HostedTurn:
             return "deny", "Not run: the framework did not hand it over in time."
         ruling: Any = "allow"
         if (policy := self._toolbox.orchestrator.policy) and seat.fate is not Fate.DENIED:
-            ruling = policy(request)
+            ruling = policy(self._typed(request))
             if inspect.isawaitable(ruling):
                 ruling = await ruling
         allowed = (ruling[0] if isinstance(ruling, tuple) else ruling) == "allow"
@@ -242,6 +243,9 @@ class HostedTurn:
         if allowed and (decided or self._tools[request.name].reviewed):
             return "ask", _BY_HOST
         return ruling  # type: ignore[no-any-return]
+
+    def _typed(self, request: Request) -> Request:
+        return replace(request, arguments=self._tools[request.name].typed(request.arguments))
 
     def _is_missing(self, position: int) -> bool:
         """Hosts offer calls in order. One that is merely queued is behind all that wait here."""
@@ -265,6 +269,7 @@ class HostedTurn:
         approve: Any = self._toolbox.orchestrator.approve
         if approve is None:
             return Decision(False, None, f"{request.reason} Nobody is here to approve it.")
+        request = self._typed(request)
         if inspect.iscoroutinefunction(approve):
             answer = approve(request)
         else:
