@@ -1,0 +1,168 @@
+"""Each framework with toolweave in it: beside itself made safe, and the CPU added per call."""
+
+import asyncio
+import json
+import statistics
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import agents
+import langchain.agents
+import pydantic_ai
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph import prebuilt
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+
+from toolweave import Call
+from toolweave_adapters.langchain import create_agent
+from toolweave_adapters.langgraph import ToolNode
+from toolweave_adapters.openai_agents import weave
+from toolweave_adapters.pydantic_ai import Toolweave
+from toolweave_harness.peers import PEERS, Driver, driver
+
+from .measure import batch_of, cpu_seconds, print_table
+
+SECONDS, ROUNDS, SIZES = 0.1, 3, (1, 8, 64)
+DECLARE = {"read": {"reads": "note:{name}"}, "edit": {"writes": "note:{name}"}}
+SAVED, AGENT = "langgraph, with a checkpointer", "langchain"
+
+# Each note is read, edited and read again, so the longest chain is three calls.
+MIXED = batch_of(
+    (name, {"name": str(note)})
+    for n in range(4)
+    for name, note in (("read", n), ("read", n - 1), ("edit", n))
+)
+
+
+def functions(notes: dict[str, str], seconds: float) -> list[Callable[..., Any]]:
+    async def read(name: str) -> str:
+        """Read a note."""
+        text = notes[name]
+        if seconds:
+            await asyncio.sleep(seconds)
+        return f"<{text}>"
+
+    async def edit(name: str) -> str:
+        """Add to a note."""
+        notes[name] = await read(name)
+        return "done"
+
+    return [read, edit]
+
+
+def woven(peer: str, tools: list[Callable[..., Any]]) -> Driver:
+    """The framework's plain driver, with the one line changed that an application would change."""
+    plain = agents.Agent
+
+    class Capable(pydantic_ai.Agent[Any, Any]):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, capabilities=[Toolweave(declare=DECLARE)], **options)
+
+    with (
+        patch("langgraph.prebuilt.ToolNode", partial(ToolNode, declare=DECLARE)),
+        patch("pydantic_ai.Agent", Capable),
+        patch("agents.Agent", lambda *args, **more: weave(plain(*args, **more), declare=DECLARE)),
+    ):
+        return driver(peer, tools)
+
+
+def message(calls: Sequence[Call]) -> AIMessage:
+    parsed = [{"id": c.id, "name": c.name, "args": json.loads(str(c.arguments))} for c in calls]
+    return AIMessage("", tool_calls=parsed)
+
+
+def saved_node(node: prebuilt.ToolNode) -> Driver:
+    builder = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools")
+    graph: Any = builder.compile(checkpointer=InMemorySaver())
+
+    async def run(calls: Sequence[Call]) -> list[str]:
+        config = {"configurable": {"thread_id": uuid.uuid4().hex}}
+        state = await graph.ainvoke({"messages": [message(calls)]}, config)
+        return [one.content for one in state["messages"][1:]]
+
+    return run
+
+
+def agent(create: Callable[..., Any], tools: list[Any], cap: int | None) -> Driver:
+    class Scripted(GenericFakeChatModel):
+        def bind_tools(self, *_: Any, **__: Any) -> Any:
+            return self
+
+    model = Scripted(messages=iter(()))
+    graph = create(model, tools)
+
+    async def run(calls: Sequence[Call]) -> list[str]:
+        model.messages = iter([message(calls), AIMessage("Done.")])
+        state = await graph.ainvoke({"messages": [("user", "Go.")]}, {"max_concurrency": cap})
+        return [one.content for one in state["messages"][2:-1]]
+
+    return run
+
+
+def pair(peer: str, tools: list[Callable[..., Any]], *, safe: bool) -> tuple[Driver, Driver]:
+    """The framework without toolweave, and with it."""
+    if peer in PEERS:
+        return driver(peer, tools, safe=safe, writes=["edit"]), woven(peer, tools)
+    made = [tool(fn) for fn in tools]
+    if peer == SAVED:
+        return saved_node(prebuilt.ToolNode(made)), saved_node(ToolNode(made, declare=DECLARE))
+    ours = agent(partial(create_agent, declare=DECLARE), made, None)
+    return agent(langchain.agents.create_agent, made, 1 if safe else None), ours
+
+
+async def wall(peer: str) -> list[str]:
+    notes: dict[str, str] = defaultdict(str)
+    read, edit = functions(notes, 0)
+    serial = [
+        await (read if call.name == "read" else edit)(**json.loads(str(call.arguments)))
+        for call in MIXED
+    ]
+    medians = []
+    for run in pair(peer, functions(notes, SECONDS), safe=True):
+        await run(MIXED[:1])
+        times = []
+        for _ in range(ROUNDS):
+            notes.clear()
+            began = time.perf_counter()
+            if await run(MIXED) != serial:
+                raise SystemExit(f"{peer} did not give the results of a serial run")
+            times.append(time.perf_counter() - began)
+        medians.append(statistics.median(times))
+    safe, ours = medians
+    return [peer, f"{safe * 1000:.0f}", f"{ours * 1000:.0f}", f"{safe / ours:.1f}x"]
+
+
+async def cpu(peer: str) -> list[str]:
+    plain, ours = pair(peer, functions(defaultdict(str), 0), safe=False)
+    row = [peer]
+    for size in SIZES:
+        calls = batch_of(("read", {"name": str(n)}) for n in range(size))
+        works = {"plain": partial(plain, calls), "ours": partial(ours, calls)}
+        alone, both = (await cpu_seconds(works, 7)).values()
+        row.append(f"{alone / size * 1e6:.0f} + {(both - alone) / size * 1e6:.0f}")
+    return row
+
+
+async def main() -> None:
+    print_table(
+        "ms for 8 reads and 4 writes, each of a simulated 100 ms; the longest chain is 300 ms",
+        ["", "Made safe by its own means", "With toolweave", "Faster"],
+        [await wall(peer) for peer in (*PEERS, AGENT)],
+    )
+    print_table(
+        "CPU µs per call of a no-op async tool: the framework's + what toolweave adds",
+        ["Batch of", *SIZES],
+        [await cpu(peer) for peer in (*PEERS, AGENT, SAVED)],
+    )
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
