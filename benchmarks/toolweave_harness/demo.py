@@ -129,7 +129,9 @@ def _grid() -> Table:
 
 def _timeline(outcome: Outcome, running: str, waiting: str) -> Table:
     names = [_written(position) for position in range(len(CALLS))]
-    width = max(10, min(48, console().width - max(map(len, names)) - 12))
+    room = console().width - len("    0.00 s") - 2
+    names = [name[: max(14, room - 20)] for name in names]
+    width = max(4, min(48, room - max(map(len, names))))
     scale = width / max(result.ended for result in outcome.results)
     table = _grid()
     for name, result in zip(names, outcome.results, strict=True):

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -105,26 +106,35 @@ class _Provider(TracerProvider):
         if for_metrics:
             readers = [PeriodicExportingMetricReader(exporter) for exporter in for_metrics]
             self.meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+        self._stand_by()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._stand_by)
+
+    def _stand_by(self) -> None:
+        """Start the threads that will shut down, because early Python 3.12 starts none at exit."""
+        self._closing = closing = threading.Event()
+
+        def close(shutdown: Callable[[], object]) -> None:
+            closing.wait()
+            shutdown()
+
+        work = [super().shutdown, *([self.meters.shutdown] if self.meters else [])]
+        self._closers = [_in_background(partial(close, shutdown)) for shutdown in work]
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Whether every span that ended since the last flush was delivered."""
-        done = self._wait_for([super().force_flush], timeout_millis / 1000)
+        done = self._wait_for([_in_background(super().force_flush)], timeout_millis / 1000)
         before, self._lost = self._lost, sum(exporter.lost for exporter in self._exporters)
         return done and before == self._lost
 
     def shutdown(self) -> None:
-        work: list[Callable[[], object]] = [super().shutdown]
-        if self.meters is not None:
-            work.append(self.meters.shutdown)
-        given_up = self._stuck is not None and self._stuck.is_alive()
-        self._wait_for(work, 0 if given_up else 30)
+        self._closing.set()
+        if self._stuck is None or not self._stuck.is_alive():  # else it has had its two seconds
+            self._wait_for(self._closers, 30)
 
-    def _wait_for(self, work: list[Callable[[], object]], seconds: float) -> bool:
-        """Do the work in threads that cannot hold up an exit, and wait while spans are arriving."""
+    def _wait_for(self, threads: list[threading.Thread], seconds: float) -> bool:
+        """Wait for as long as spans keep arriving."""
         deadline = time.monotonic() + seconds
-        threads = [threading.Thread(target=one, daemon=True) for one in work]
-        for thread in threads:
-            thread.start()
         for thread in threads:
             while thread.is_alive():
                 before, left = self._delivered(), deadline - time.monotonic()
@@ -138,3 +148,9 @@ class _Provider(TracerProvider):
 
     def _delivered(self) -> int:
         return sum(exporter.delivered for exporter in self._exporters)
+
+
+def _in_background(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="toolweave telemetry", daemon=True)
+    thread.start()
+    return thread

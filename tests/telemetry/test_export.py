@@ -105,6 +105,15 @@ def test_a_collector_that_never_answers_holds_up_neither_calls_nor_exit():
         )
 
 
+def test_a_forked_worker_sends_its_spans_at_exit():
+    with collecting() as collector:
+        run(
+            "import os\nconfigure_tracing()\nos.wait() if os.fork() else batch()",
+            OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=collector.url,
+        )
+    assert "execute_tool echo" in [span.name for span in collector.spans]
+
+
 def test_flushing_says_when_spans_were_refused():
     with collecting(status=404) as collector:
         run(

@@ -21,7 +21,7 @@ FAILED, PAUSED, INTERRUPTED = 1, 3, 130
 
 
 def command(
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help=FILE_HELP)] = None,
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help=FILE_HELP)] = None,
     tools: ToolsOption = None,
     mcp: McpOption = None,
     yes: Annotated[
@@ -37,7 +37,7 @@ def command(
     ] = None,
     key: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="Run again with this key, no finished call is repeated."),
+        typer.Option(metavar="TEXT", help="A second run with this key repeats no call."),
     ] = None,
     caller: CallerOption = None,
     scope: Annotated[
@@ -52,7 +52,7 @@ def command(
     ] = False,
     trace: TraceOption = False,
 ) -> None:
-    """Run the calls of a turn and print the result messages, in the turn's own format.
+    """Run the calls of a turn and print the result messages.
 
     Calls that need approval are put to you at the terminal. Without a terminal, the batch pauses.
 
@@ -92,6 +92,8 @@ def command(
             async with with_servers(own, mcp) as orchestrator:
                 orchestrator.journal = store
                 orchestrator.read_only |= read_only
+                if trace:  # or its spans would be missing from the trace that the link names
+                    orchestrator.tracer_provider = None
                 if saved is not None:
                     await session.run(orchestrator, saved, key)
                 else:
