@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
@@ -36,13 +36,17 @@ _SCHEMA = (
 )
 _PAGE = 500
 """Rows read or pruned at a time, so that saves never wait long behind either."""
+_ROWS = 256
+"""Rows in one statement. Older builds of SQLite take at most 999 values."""
 _IDLE = 10.0
 """Seconds without work after which the thread ends."""
 
 
-class _Work(NamedTuple):
-    do: Callable[[], Any]
-    is_save: bool
+class _Save(NamedTuple):
+    batch_id: str
+    entries: Mapping[str, str]
+    records: Sequence[str]
+    paused_until: float | None
 
 
 class SQLiteJournal(Journal):
@@ -98,23 +102,8 @@ class SQLiteJournal(Journal):
         records: Sequence[str] = (),
         paused_until: float | None = None,
     ) -> None:
-        rows, audit = [(batch_id, *entry) for entry in entries.items()], tuple(records)
-
-        def write() -> None:
-            db, batch = self._db, {"id": batch_id, "now": time.time(), "until": paused_until}
-            if rows:
-                db.execute("INSERT OR IGNORE INTO batches VALUES (:id, :now, 0)", batch)
-                db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
-            if rows or paused_until is not None:
-                db.execute(
-                    "UPDATE batches SET saved = :now, paused_until = coalesce(:until, paused_until)"
-                    " WHERE id = :id",
-                    batch,
-                )
-            timed = ((json.loads(record)["time"], record) for record in audit)
-            db.executemany("INSERT INTO audit (time, record) VALUES (?, ?)", timed)
-
-        await self._do(write, is_save=True)
+        save = _Save(batch_id, dict(entries), tuple(records), paused_until)
+        await result_of(self._clerk.submit(save))
 
     async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
         query = (
@@ -221,41 +210,67 @@ class SQLiteJournal(Journal):
             db.execute("BEGIN IMMEDIATE")
             yield db
 
-    async def _do(self, work: Callable[[], T], is_save: bool = False) -> T:
-        return cast(T, await result_of(self._clerk.submit(_Work(work, is_save))))
+    async def _do(self, work: Callable[[], T]) -> T:
+        return cast(T, await result_of(self._clerk.submit(work)))
 
     def _rest(self) -> bool:
         self.close()
         return True
 
-    def _serve(self, tasks: list[Task[_Work]]) -> None:
+    def _serve(self, tasks: list[Task[Any]]) -> None:
+        """A task is a `_Save` or a function."""
         with self._in_use:
-            for are_saves, group in groupby(tasks, lambda task: task[0].is_save):
+            for are_saves, group in groupby(tasks, lambda task: isinstance(task[0], _Save)):
                 if are_saves:
                     self._commit(list(group))
                     continue
                 for work, future in group:
                     try:
-                        future.set_result(work.do())
+                        future.set_result(work())
                     except Exception as error:
                         future.set_exception(error)
 
-    def _commit(self, saves: list[Task[_Work]]) -> None:
+    def _commit(self, saves: list[Task[_Save]]) -> None:
         began = False
         try:
-            with self._transaction():
+            with self._transaction() as db:
                 began = True
-                for work, _ in saves:
-                    work.do()
+                _write(db, [save for save, _ in saves])
         except Exception as error:
-            for work, future in saves:
+            for save, future in saves:
                 if began and len(saves) > 1:  # one save's fault is not to fail the others
-                    self._commit([(work, future)])
+                    self._commit([(save, future)])
                 else:
                     future.set_exception(error)
         else:
             for _, future in saves:
                 future.set_result(None)
+
+
+def _write(db: sqlite3.Connection, saves: Sequence[_Save]) -> None:
+    now = time.time()
+    statements: dict[str, list[tuple[Any, ...]]] = {
+        "INSERT INTO batches VALUES {} ON CONFLICT (id) DO UPDATE SET saved = excluded.saved": [
+            (save.batch_id, now, 0) for save in saves if save.entries
+        ],
+        "INSERT OR REPLACE INTO batches VALUES {}": [
+            (save.batch_id, now, save.paused_until)
+            for save in saves
+            if save.paused_until is not None
+        ],
+        "INSERT OR REPLACE INTO entries VALUES {}": [
+            (save.batch_id, *entry) for save in saves for entry in save.entries.items()
+        ],
+        "INSERT INTO audit (time, record) VALUES {}": [
+            (json.loads(record)["time"], record) for save in saves for record in save.records
+        ],
+    }
+    # Not `executemany`: it gives up the GIL for each row, and a busy loop is slow to hand it back.
+    for statement, rows in statements.items():
+        for start in range(0, len(rows), _ROWS):
+            some = rows[start : start + _ROWS]
+            marks = f"({','.join('?' * len(some[0]))})"
+            db.execute(statement.format(",".join([marks] * len(some))), list(chain(*some)))
 
 
 _registry = threading.RLock()
