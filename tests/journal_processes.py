@@ -12,7 +12,9 @@ from toolweave import Call, Context, Orchestrator, tool
 # Children are forked from a server that has the imports and no threads, so each starts in
 # milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["toolweave._sqlite", "toolweave_adapters.redis", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["toolweave._sqlite", "toolweave_adapters.redis", "pytest", "docstring_parser"]
+)
 
 
 class Child:
@@ -44,6 +46,7 @@ class Child:
 
 
 def _main(writer, work, arguments):
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them is most of a child's start
     writer.send(asyncio.run(work(*arguments)))
 
 

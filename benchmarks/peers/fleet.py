@@ -72,7 +72,7 @@ async def uncontended(url: str) -> None:
         "a claim": caller(shared, "claim"),
         "a claim, a slot and a rate": caller(shared, "both"),
     }
-    print("| One call at a time | median µs | PINGs | toolweave's round trips |\n|---|--:|--:|--:|")
+    print("| One call at a time | median µs | PINGs | round trips |\n|---|--:|--:|--:|")
     ping = 0.0
     for name, case in cases.items():
         await case()
@@ -85,7 +85,8 @@ async def uncontended(url: str) -> None:
             await asyncio.sleep(0.002)  # or the release would share the next call's message
         median, trips = statistics.median(times), (counters(url)[0] - before) / len(times)
         ping = ping or median
-        print(f"| {name} | {median * 1e6:,.0f} | {median / ping:.1f} | {trips:.2f} |")
+        counted = "" if "redis-py" in name else f"{trips:.2f}"
+        print(f"| {name} | {median * 1e6:,.0f} | {median / ping:.1f} | {counted} |")
     await client.aclose()
 
 

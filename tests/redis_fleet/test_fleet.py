@@ -1,6 +1,8 @@
 """Real processes on a real server, with some of them killed."""
 
 import signal
+import subprocess
+import sys
 import time
 from bisect import bisect_left
 from os import kill
@@ -87,6 +89,31 @@ def test_a_process_that_exits_at_once_has_released(fleet, join, tmp_path):
     for _ in range(5):
         assert Child(workers.hold, *fleet, tmp_path / "effects", 0, 600).result() == "ok"
         assert write(join(), timeout=10).ok
+
+
+FORKS = """
+import asyncio, os, sys
+from toolweave import Call, Orchestrator, tool
+from toolweave_adapters.redis import RedisCoordinator, RedisJournal
+
+url, namespace = sys.argv[1:]
+host = Orchestrator(
+    [tool(os.getpid, name="pid", writes="k", confirm=False)],
+    coordinator=RedisCoordinator(url, namespace=namespace, lease=600),
+    journal=RedisJournal(url, namespace=namespace),
+)
+run = lambda key: asyncio.run(host.run([Call("", "pid")], key=key, timeout=20))[0].value
+run("before")
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0 and run("child") == child and run("after") == os.getpid()
+else:
+    assert run("before") == os.getppid() and run("child") == os.getpid()
+"""
+
+
+def test_a_forked_child_has_leases_of_its_own(fleet, join):
+    subprocess.run([sys.executable, "-c", FORKS, *fleet], check=True, timeout=60)
+    assert write(join(), timeout=10).ok
 
 
 def test_redis_is_restarted_mid_run(own_server, namespace, tmp_path):

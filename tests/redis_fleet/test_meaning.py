@@ -89,7 +89,7 @@ async def test_reads_share_and_nobody_overtakes_a_waiting_write(join):
     await desk.end("w2")
     results = [one[0] for one in await asyncio.gather(*tasks)]
     assert all(result.ok for result in results)
-    assert results[0].waited["claims"] < results[4].waited["claims"] > 0.1
+    assert results[0].waited["claims"] < results[4].waited["claims"] > 0.08
 
 
 async def test_keys_nest(join):

@@ -29,16 +29,22 @@ def command(
     journal: Annotated[
         str, typer.Argument(metavar="JOURNAL", help="A SQLite journal's file, or a Redis URL.")
     ],
-    tool: Annotated[Words, typer.Option(help="Only this tool. Filters may be repeated.")] = None,
-    caller: Annotated[Words, typer.Option(help="Only this caller.")] = None,
+    tool: Annotated[
+        Words, typer.Option(metavar="NAME", help="Only this tool. Filters may be repeated.")
+    ] = None,
+    caller: Annotated[Words, typer.Option(metavar="ID", help="Only this caller.")] = None,
     event: Annotated[list[Event] | None, typer.Option(help="Only this kind of record.")] = None,
     error: Annotated[Words, typer.Option(metavar="CODE", help="Only this error code.")] = None,
-    decided_by: Annotated[Words, typer.Option(help="Only what this person decided.")] = None,
+    decided_by: Annotated[
+        Words, typer.Option(metavar="NAME", help="Only what this person decided.")
+    ] = None,
     batch: Annotated[Words, typer.Option(metavar="ID", help="Only this batch.")] = None,
     trace: Annotated[Words, typer.Option(metavar="ID", help="Only this trace.")] = None,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help=f"From {_WHEN}.")] = None,
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Before this.")] = None,
-    last: Annotated[int | None, typer.Option(min=1, help="Only the newest so many.")] = None,
+    last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the newest so many.")
+    ] = None,
     format: Annotated[
         Format | None, typer.Option(help="By default a table, or what --output's name implies.")
     ] = None,
