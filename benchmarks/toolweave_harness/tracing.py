@@ -47,8 +47,8 @@ def traced(enabled: bool, command: str) -> Iterator[None]:
         with use_span(span, True, record_exception=False, set_status_on_exception=False):
             yield
     finally:
-        if not recorded or os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none":
-            note("No trace was sent: the OTEL_* variables turn tracing off.", "yellow")
+        if not recorded or "otlp" not in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower():
+            note("No trace was sent: the OTEL_* variables turn tracing over OTLP off.", "yellow")
         elif provider.force_flush():
             page = os.environ.get("TOOLWEAVE_JAEGER_URL") or "http://localhost:16686"
             note(f"Trace: {page.rstrip('/')}/trace/{span.get_span_context().trace_id:032x}")

@@ -5,6 +5,7 @@ neither keeps to a timeout nor says whether anything arrived. These providers do
 """
 
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 _PATIENCE = 2.0
 """Seconds to wait for a collector that is taking nothing."""
@@ -92,11 +94,21 @@ class _Counted(SpanExporter):
         self._inner.shutdown()
 
 
+class _Ids(RandomIdGenerator):
+    """The SDK draws on `random`, so a program that seeds it would repeat its trace ids."""
+
+    def generate_trace_id(self) -> int:
+        return secrets.randbits(128) or 1
+
+    def generate_span_id(self) -> int:
+        return secrets.randbits(64) or 1
+
+
 class _Provider(TracerProvider):
     meters: MeterProvider | None = None
 
     def __init__(self, resource: Resource, for_spans: list[Any], for_metrics: list[Any]) -> None:
-        super().__init__(resource=resource)
+        super().__init__(resource=resource, id_generator=_Ids())
         self._exporters = [_Counted(exporter) for exporter in for_spans]
         self._lost = 0
         self._stuck: threading.Thread | None = None

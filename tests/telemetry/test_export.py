@@ -114,6 +114,14 @@ def test_a_forked_worker_sends_its_spans_at_exit():
     assert "execute_tool echo" in [span.name for span in collector.spans]
 
 
+def test_a_program_that_seeds_random_still_gets_new_trace_ids():
+    run(
+        "import random\nconfigure_tracing()\n"
+        "assert len({random.seed(0) or batch().trace_id for _ in range(2)}) == 2",
+        OTEL_TRACES_EXPORTER="none",
+    )
+
+
 def test_flushing_says_when_spans_were_refused():
     with collecting(status=404) as collector:
         run(
