@@ -1,11 +1,11 @@
 """One try at one call: through the gate, into a task, and back to the batch."""
 
 import inspect
-import random
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,9 @@ from ._claims import Claim
 from ._context import Context
 from ._coordinator import Lease
 from ._entries import digest
-from ._errors import Refusal, ToolError, as_tool_error, mask, timed_out
-from ._gate import GATE, MAX_PAUSE, PATIENCE
+from ._errors import Refusal, as_tool_error
+from ._failure import LOST, failure_of
+from ._gate import GATE, PATIENCE
 from ._job import Job
 from ._json import dump_value
 from ._leasing import take_lease
@@ -32,12 +33,6 @@ if TYPE_CHECKING:
 CURRENT: ContextVar["Attempt | None"] = ContextVar("toolweave_attempt", default=None)
 """The attempt whose tool is running, which a batch started inside that tool takes as its parent."""
 
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 10.0
-_CHECK = "Check whether it took effect before calling it again."
-_LOST = Error(
-    "outcome_unknown", "Its hold on what it touches was lost while it ran.", False, _CHECK
-)
-_UNLEASED = Error("resource_busy", "Not run: its hold on what it touches was lost.", True)
 _NEEDS_ASYNCIO = Error("tool_error", "Not run: its limit is an AsyncLimiter, which needs asyncio.")
 _SUPERSEDED = Error("cancelled", "Another attempt finished first.")
 _NOTHING: Any = object()
@@ -48,29 +43,34 @@ def notify(tickets: Sequence[Ticket]) -> None:
         ticket.notice()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt(Ticket):
-    """Attributes:
-    stopped: Why it was told to stop.
-    began: When the tool was called.
-    noticed: Wakes its task, when that waits at the gate.
+    """A ticket that acts on what the gate says.
+
+    Attributes:
+        stopped: Why it was told to stop.
+        began: When the tool was called.
+        noticed: Wakes its task, when that waits at the gate.
     """
 
-    parent: "Attempt | None"
+    _run: "Run" = field(init=False)
+    job: Job = field(init=False)
+    parent: "Attempt | None" = None
     stopped: Error | None = None
     began: float | None = None
     task: "asyncio.Task[None] | None" = None
     noticed: Signal | None = None
     _scope: Scope | None = None
-    _entered = False
-    _over = False
+    _entered: bool = False
+    _over: bool = False
     _thread: ThreadCall | None = None
-    _left_running = False
+    _left_running: bool = False
     _retry_after: float | None = None
-    _remote: tuple[Sequence[Claim], Sequence[Need]]
+    _remote: tuple[Sequence[Claim], Sequence[Need]] = field(init=False)
     _lease: Lease | None = None
     _healthy: bool | None = None
 
-    def __init__(self, run: "Run", job: Job) -> None:
+    def request(self, run: "Run", job: Job) -> None:
         self.batch = self._run = run
         self.job = job
         job.live = (*job.live, self)
@@ -87,9 +87,6 @@ class Attempt(Ticket):
             self.priority = job.priority
         if run.parent is not None:
             self.parent = run.parent
-
-    def request(self) -> None:
-        run = self._run
         if run.host.coordinator is not None:
             self._remote = self.claims, [need for need in self.needs if need.limit.name]
             self.claims, self.needs = (), [need for need in self.needs if not need.limit.name]
@@ -161,18 +158,31 @@ class Attempt(Ticket):
             failure = error
         self._over = True
         if self._lease is not None and not self._lease.valid:
-            self.stopped = self.stopped or _LOST
-        if value is _NOTHING:
-            await self._failed(failure)
-            return
-        if self.stopped is _LOST:
-            job.outcome = run.result_of(job, _LOST)
+            self.stopped = self.stopped or LOST
+        try:
+            if value is _NOTHING:
+                await self._failed(failure)
+            else:
+                self._succeeded(value)
+                if job.writes or run.keyed:
+                    await self._record()
+                self._conclude(None)
+        except Exception as error:
+            unhandled = run.mishap(job, error)
+            if self in job.live:
+                self._conclude(unhandled)
+
+    def _succeeded(self, value: Any) -> None:
+        run, job = self._run, self.job
+        if self.stopped is LOST:
+            job.outcome = run.result_of(job, LOST)
         elif job.outcome is None:
             try:
                 text, media = dump_value(value)
                 job.outcome = run.result_of(job, None, value, text, media)
             except Exception as error:
-                message = f"It ran, but its value cannot be sent as JSON: {self._text(error)}"
+                cause = run.clean(as_tool_error(error).message)
+                message = f"It ran, but its value cannot be sent as JSON: {cause}"
                 advice = "Do not call it again: it took effect." if job.writes else None
                 job.outcome = run.result_of(job, Error("tool_error", message, False, advice))
         if self.needs or self._lease:
@@ -180,9 +190,6 @@ class Attempt(Ticket):
         if len(job.live) > 1:
             for other in job.live:
                 other.stop(_SUPERSEDED)
-        if job.writes or run.keyed:
-            await self._record()
-        self._conclude(None)
 
     async def _prepare(self) -> None:
         """Take the lease, then record the intent. Neither counts against the tool's timeout."""
@@ -193,14 +200,14 @@ class Attempt(Ticket):
             while above is not None:
                 leases += [above._lease] if above._lease and not above._over else []
                 above = above.parent
-            lost = partial(run.runtime.call, partial(self.stop, _LOST))
+            lost = partial(run.runtime.call, partial(self.stop, LOST))
             with self._scope:
                 self._lease = await take_lease(run, self, *self._remote, leases, lost)
             self._scope = run.runtime.scope()
         if job.writes and not job.intended and self.stopped is None:
             await run.ledger.intend(job)
         if self._lease is not None and not self._lease.valid:
-            self.stopped = self.stopped or _LOST
+            self.stopped = self.stopped or LOST
 
     def _begin(self) -> dict[str, Any]:
         run, job = self._run, self.job
@@ -259,7 +266,7 @@ class Attempt(Ticket):
 
     def _hedge(self) -> None:
         if not self._over and self.stopped is None and not self._run.aborted:
-            Attempt(self._run, self.job).request()
+            self._run.attempt(self.job)
 
     async def _in_thread(self, arguments: dict[str, Any]) -> Any:
         tool = self.job.tool
@@ -299,53 +306,19 @@ class Attempt(Ticket):
             self.began = None
         if isinstance(failure, KeyboardInterrupt):
             run.fail(failure)
-        error, retry_after = self._error(failure)
+        raised = None if isinstance(failure, run.runtime.cancelled) else failure
+        failed = failure_of(job, self.stopped, raised, self.began is not None, run.clean)
         if self.began is not None and (self.stopped is None or self.stopped.code == "timeout"):
-            self._retry_after = retry_after
-            self._report(healthy=not error.retryable or retry_after is not None)
-        transient = error.retryable and self.began is not None and self.stopped is not _LOST
-        error = self._as_final(error, failure)
-        again = transient and job.attempts <= job.tool.retries and (retry_after or 0) <= MAX_PAUSE
-        if again and len(job.live) == 1 and job.outcome is None and not run.aborted:
-            backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(job.attempts - 1, 16))
-            self._conclude(error, max(retry_after or 0, backoff * random.uniform(0.5, 1)))
-            return
+            self._retry_after = failed.retry_after
+            self._report(healthy=not failed.transient or failed.retry_after is not None)
         if len(job.live) == 1 and job.outcome is None:
-            job.outcome = run.result_of(job, job.unknown or error)
+            if not run.aborted and (retry_in := failed.retry_in(job)) is not None:
+                self._conclude(failed.error, retry_in)
+                return
+            job.outcome = run.result_of(job, job.unknown or failed.error)
             if job.writes or run.keyed:
                 await self._record()
-        self._conclude(error)
-
-    def _error(self, failure: BaseException | None) -> tuple[Error, float | None]:
-        if self.stopped is not None:
-            return self.stopped, None
-        if isinstance(failure, Refusal):
-            return failure.error, None
-        if failure is None or isinstance(failure, self._run.runtime.cancelled):
-            return Error("cancelled", "The tool was cancelled from within."), None
-        own = as_tool_error(failure)
-        advice = own.suggestion and self._clean(own.suggestion)
-        return Error(own.code, self._clean(own.message), own.retryable, advice), own.retry_after
-
-    def _as_final(self, error: Error, failure: BaseException | None) -> Error:
-        """The error as the model is to read it, given how far the attempt got."""
-        job = self.job
-        if self.began is None:
-            return _UNLEASED if error is _LOST else error
-        cut_short = self.stopped is not None or error.code == "cancelled"
-        if job.writes and (cut_short or (failure is not None and timed_out(failure))):
-            message = f"{error.message} It may or may not have taken effect."
-            job.unknown = Error("outcome_unknown", message, job.tool.idempotent, _CHECK)
-            return job.unknown
-        if not job.tool.idempotent and not isinstance(failure, ToolError):
-            return Error(error.code, error.message, False, _CHECK if error.retryable else None)
-        return error
-
-    def _text(self, error: BaseException) -> str:
-        return self._clean(as_tool_error(error).message)
-
-    def _clean(self, text: object) -> str:
-        return mask(self._run.secrets.scrub(str(text)))
+        self._conclude(failed.error)
 
     def _report(self, *, healthy: bool) -> None:
         assert self.began is not None
@@ -369,6 +342,8 @@ class Attempt(Ticket):
         self._over = True
         self.task = None
         job.live = () if len(job.live) == 1 else [one for one in job.live if one is not self]
+        if job.writes:
+            self._invalidate()
         if self._left_running:
             notify(GATE.abandon(self, run.now()))
             if self._lease is not None:
@@ -383,10 +358,12 @@ class Attempt(Ticket):
         if self.slots and not self._left_running:
             self._release()
 
+    def _invalidate(self) -> None:
+        if (cache := self._run.host._cache) is not None and self.began is not None:
+            cache.invalidate(self.job.keys)
+
     def _release(self) -> None:
         run = self._run
-        if self.job.writes and run.host._cache is not None and self.began is not None:
-            run.host._cache.invalidate(self.job.keys)
         if self._lease is not None:
             self._lease.release(self._retry_after, self._healthy)
         if self.claims or self.needs:
@@ -397,5 +374,6 @@ class Attempt(Ticket):
 
     def _thread_ended(self) -> None:
         """Runs in the thread, because the batch and even its loop may be gone."""
+        self._invalidate()
         self._release()
         self._run.runtime.call(partial(self._run.thread_ended, self.job))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from hashlib import sha256
-from itertools import product
+from itertools import islice, product
 from string import Formatter
 from typing import Any, NamedTuple
 
@@ -144,7 +144,14 @@ class _KeyFunction:
         if any(name not in values for name in self.names):
             return [ANYTHING]
         keys = self._hook(values, caller, deps) or ()
-        return [parse_key(key, root) for key in ([keys] if isinstance(keys, str) else keys)]
+        texts = [keys] if isinstance(keys, str) else list(keys)
+        found = [parse_key(text, root) for text in texts]
+        # The text does not say which of its separators came from a value, and a template keeps a
+        # value in one segment. So `doc:a/b` is also claimed as `"doc:{name}"` would fill it.
+        for text in texts:
+            cuts = [] if text.startswith("file:") else list(islice(_SEPARATOR.finditer(text), 9))
+            found += [(*parse_key(text[: c.end()], root), text[c.end() :]) for c in cuts[:-1]]
+        return found
 
 
 class Declaration:

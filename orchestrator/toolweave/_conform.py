@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from ._errors import listing, nearest, shorten
-from ._json import LongNumber, loads
+from ._json import LongNumber, loads_exactly
 
 _TYPES = {
     type(None): "null",
@@ -27,6 +27,7 @@ _TYPES = {
 }
 _TIMES = {"date-time", "date", "time", "duration"}
 _DIGITS = re.compile(r"\s*[+-]?[\d_.]+(?:[eE][+-]?\d+)?\s*")
+_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
 _INTEGER = re.compile("0|-?[1-9][0-9]*")
 # Keywords that can admit keys which `properties` does not list.
 _OPENERS = frozenset(
@@ -37,12 +38,18 @@ _EXACT_FLOATS = 2**53
 
 
 class Mismatch(Exception):
-    """A value does not fit. The text never repeats the value, which may be a secret."""
+    """A value does not fit. The text never repeats the value, which may be a secret.
+
+    Attributes:
+        wrong_type: The value is of another kind altogether, so this branch was not the one meant.
+        choices: What it had to be one of.
+    """
 
     def __init__(self, problem: str, *path: str | int, wrong_type: bool = False) -> None:
         self.problem = problem
         self.path = path
         self.wrong_type = wrong_type
+        self.choices: list[Any] = []
 
     def __str__(self) -> str:
         steps = (
@@ -71,13 +78,13 @@ class _Walk:
     def fit(self, value: Any, schema: Any, repair: bool) -> Any:
         if not isinstance(schema, Mapping):
             schema = {}
-        if "$ref" in schema:
-            value = self.fit(value, self._follow(schema["$ref"]), repair)
-            if "properties" not in schema:
-                return value
-        if branches := schema.get("anyOf") or schema.get("oneOf"):
+        # Beside `properties`, each part knows only some of the keys. The validator sees the whole.
+        if "$ref" in schema and not schema.get("properties"):
+            return self.fit(value, self._follow(schema["$ref"]), repair)
+        branches = schema.get("anyOf") or schema.get("oneOf")
+        if branches and not schema.get("properties"):
             value = self._union(value, branches, repair)
-        if len(schema.get("allOf", ())) == 1 and "properties" not in schema:
+        if len(schema.get("allOf", ())) == 1 and not schema.get("properties"):
             value = self.fit(value, schema["allOf"][0], repair)
         if wanted := schema.get("type"):
             value = _retype(value, [wanted] if isinstance(wanted, str) else wanted, repair)
@@ -105,7 +112,7 @@ class _Walk:
             self._unions[memo] = (value, self._first_fit(value, branches, repair))
         fitted = self._unions[memo][1]
         if isinstance(fitted, Mismatch):
-            raise Mismatch(fitted.problem, *fitted.path, wrong_type=fitted.wrong_type)
+            raise fitted.with_traceback(None)
         return fitted
 
     def _first_fit(self, value: Any, branches: list[Any], repair: bool) -> Any:
@@ -118,19 +125,30 @@ class _Walk:
                     return self.fit(value, branch, repairing)
                 except Mismatch as miss:
                     misses.append(miss)
-        return max(misses, key=lambda miss: (len(miss.path), not miss.wrong_type))
+        best = max(misses, key=lambda miss: (not miss.wrong_type, len(miss.path)))
+        if best.wrong_type and best.choices:
+            alike = [miss for miss in misses if miss.path == best.path]
+            return _not_among([one for miss in alike for one in miss.choices], *best.path)
+        return best
 
     def _object(self, value: dict[str, Any], schema: Mapping[str, Any], repair: bool) -> Any:
         properties = schema.get("properties", {})
         others = schema.get("additionalProperties", not properties)
         closed = others is False and _OPENERS.isdisjoint(schema)
         required = schema.get("required", ())
+        _check_keys(value, schema.get("x-keys"))
+        # A tag says which branch of a union was meant, so it is looked at before all else.
+        for key, inner in properties.items():
+            if key in value and isinstance(inner, Mapping) and "const" in inner:
+                try:
+                    self.fit(value[key], inner, repair)
+                except Mismatch:
+                    if value[key] is not None or key in required:
+                        raise _not_among([inner["const"]], key) from None
         fitted = {}
         for key, inner in value.items():
             if closed and key not in properties and key not in required:
                 raise unknown_key(key, properties)
-            if schema.get("x-python") == "int keys" and not _INTEGER.fullmatch(key):
-                raise Mismatch("expected an integer as the key", key)  # "01" would replace "1"
             try:
                 fitted[key] = self.fit(inner, properties.get(key, others), repair)
             except Mismatch as miss:
@@ -157,6 +175,21 @@ class _Walk:
         return fitted
 
 
+def _check_keys(value: dict[str, Any], kind: str | None) -> None:
+    """Keys that become numbers or dates must not merge, or be read as timestamps."""
+    if kind not in ("int", "float", "decimal", "date", "time", "datetime", "timedelta"):
+        return
+    for key in value:
+        if kind == "int" and not _INTEGER.fullmatch(key):
+            raise Mismatch("expected an integer as the key", key)
+        if kind in ("float", "decimal") and not _NUMBER.fullmatch(key):
+            raise Mismatch("expected a number as the key", key)
+        if kind not in ("int", "float", "decimal") and _DIGITS.fullmatch(key):
+            raise Mismatch(f"expected an ISO 8601 {kind} as the key, got bare digits", key)
+    if kind in ("float", "decimal") and len({float(key) for key in value}) < len(value):
+        raise Mismatch("has two keys that are the same number")
+
+
 def _retype(value: Any, wanted: list[str], repair: bool) -> Any:
     found = _TYPES[type(value)]
     if found in wanted or (found == "integer" and "number" in wanted):
@@ -166,7 +199,7 @@ def _retype(value: Any, wanted: list[str], repair: bool) -> Any:
             return int(value)
     elif repair and found == "string":
         with suppress(ValueError, Mismatch):
-            decoded = loads(value)
+            decoded = loads_exactly(value)
             if type(decoded) is not str:
                 return _retype(decoded, wanted, repair)
     raise Mismatch(f"expected {' or '.join(wanted)}, got {found}", wrong_type=True)
@@ -175,7 +208,14 @@ def _retype(value: Any, wanted: list[str], repair: bool) -> Any:
 def _choose(value: Any, choices: list[Any]) -> None:
     # Python holds that True == 1.
     if not any(value == one and (type(value) is bool) == (type(one) is bool) for one in choices):
-        raise Mismatch(f"must be one of {listing(to_json(one).decode() for one in choices)}")
+        raise _not_among(choices)
+
+
+def _not_among(choices: list[Any], *path: str | int) -> Mismatch:
+    shown = listing(to_json(one).decode() for one in choices)
+    mismatch = Mismatch(f"must be one of {shown}", *path, wrong_type=True)
+    mismatch.choices = choices
+    return mismatch
 
 
 def _scalar(value: Any, schema: Mapping[str, Any]) -> Any:

@@ -1,9 +1,15 @@
 """What a tool, a key or a limit can know about the request it serves."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
+from uuid import UUID
+
+UNRECOGNISABLE = "(no id)"
+"""In the identity of a caller that could not be told from another next time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +64,16 @@ def identity_of(caller: Any) -> str | None:
     if (id := _optional(caller, "id")) is not None:
         tenant = _optional(caller, "tenant")
         return str(id) if tenant is None else f"{id} (tenant {tenant})"
-    return repr(sorted(caller.items())) if isinstance(caller, Mapping) else repr(caller)
+    if isinstance(caller, int | UUID):
+        return str(caller)
+    # Its fields may hold a token, so only a digest of them is written out.
+    state = caller if isinstance(caller, Mapping) else getattr(caller, "__dict__", None)
+    text = repr(sorted(state.items(), key=repr) if state else caller)
+    names = (_optional(caller, field) for field in ("user", "user_id", "username", "sub", "name"))
+    name = next((one for one in names if isinstance(one, str | int)), type(caller).__name__)
+    if " at 0x" in text:  # an address may be another caller's a moment later
+        return f"{name} {UNRECOGNISABLE} {os.urandom(8).hex()}"
+    return f"{name} {sha256(text.encode(errors='replace')).hexdigest()[:32]}"
 
 
 class Arguments(dict[str, Any]):
@@ -68,6 +83,11 @@ class Arguments(dict[str, Any]):
     caller: Any
     deps: Any
 
+    def __format__(self, spec: str) -> str:
+        raise TypeError("this is the mapping of all the arguments; index it by name")
+
+
+_WHOLE = {"args", "arguments", "a", "params", "kwargs", "kw", "call", "ctx", "context", "_"}
 
 Hook = Callable[[Mapping[str, Any], Any, Any], Any]
 """Takes the arguments, the caller and the deps."""
@@ -76,8 +96,9 @@ Hook = Callable[[Mapping[str, Any], Any, Any], Any]
 def hook(fn: Callable[..., Any], parameters: Collection[str]) -> tuple[Hook, Collection[str]]:
     """Adapt a user's function of the arguments, and say which of them it reads.
 
-    It names the arguments it wants, and `caller` or `deps`. One parameter of any other name takes
-    them all, as `Arguments`.
+    It names the arguments it wants, and `caller` or `deps`. Or its one parameter has a name such as
+    `args`, and takes them all as `Arguments`. Any name would not do: a misspelt parameter would
+    then get the mapping, and `lambda evn: evn == "prod"` would never ask for approval.
     """
     own = inspect.signature(fn).parameters.values()
     takes_rest = any(one.kind is one.VAR_KEYWORD for one in own)
@@ -92,11 +113,15 @@ def hook(fn: Callable[..., Any], parameters: Collection[str]) -> tuple[Hook, Col
         return fn(given)
 
     def by_name(arguments: Mapping[str, Any], caller: Any, deps: Any) -> Any:
-        given = {"caller": caller, "deps": deps, **arguments}
+        given = {**arguments, "caller": caller, "deps": deps}
+        given |= {name: arguments.get(name) for name in ("caller", "deps") if name in parameters}
         return fn(**{**(arguments if takes_rest else {}), **{n: given.get(n) for n in wanted}})
 
     if not strangers:
         return by_name, parameters if takes_rest else [n for n in wanted if n in parameters]
-    if len(strangers) == 1 and not wanted and not takes_rest:
+    if len(strangers) == 1 and strangers[0] in _WHOLE and not wanted and not takes_rest:
         return whole, parameters
-    raise TypeError(f"'{strangers[0]}' is not a parameter of the tool, nor caller or deps")
+    raise TypeError(
+        f"'{strangers[0]}' is not a parameter of the tool, nor caller or deps; "
+        "to take all the arguments as a mapping, call it 'args'"
+    )

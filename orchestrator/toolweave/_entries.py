@@ -105,11 +105,14 @@ def write_result(job: Job) -> str:
 def read_result(job: Job, text: str) -> tuple[Result, bool]:
     """The result, and whether the call stood alone among the writes."""
     stored = json.loads(text)
+    value = json.loads(stored["json"])
+    if hasattr(job, "tool") and not stored["error"] and not stored["media"]:
+        value = job.tool.restore(stored["json"], value)
     result = Result(
         job.call.id,
         job.name,
         job.position,
-        json.loads(stored["json"]),
+        value,
         stored["json"],
         stored["error"] and Error(**stored["error"]),
         stored["attempts"],

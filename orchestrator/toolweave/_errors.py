@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any
 
@@ -19,8 +20,13 @@ class ToolError(Exception):
 
     Args:
         retryable: The failure is transient. Read-only and idempotent tools are then retried.
-        retry_after: Seconds that the service asked us to wait. Implies `retryable`.
+        retry_after: Seconds to wait, or a `Retry-After` header as it came. Implies `retryable`.
     """
+
+    # For a subclass that sets only some of them.
+    message, code, retryable = "The tool failed.", "tool_error", False
+    retry_after: float | None = None
+    suggestion: str | None = None
 
     def __init__(
         self,
@@ -28,14 +34,16 @@ class ToolError(Exception):
         *,
         code: str = "tool_error",
         retryable: bool = False,
-        retry_after: float | None = None,
+        retry_after: float | timedelta | str | None = None,
         suggestion: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.retryable = retryable or retry_after is not None
-        self.retry_after = retry_after
+        if isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
+        self.retry_after = None if retry_after is None else _seconds(str(retry_after))
         self.suggestion = suggestion
 
 
@@ -136,20 +144,23 @@ def _http_reply(exception: BaseException) -> tuple[int | None, float | None]:
     response: Any = getattr(exception, "response", None)
     if isinstance(response, dict):  # botocore
         facts = response.get("ResponseMetadata", {})
-        return facts.get("HTTPStatusCode"), _seconds(facts.get("HTTPHeaders", {}))
+        return facts.get("HTTPStatusCode"), _retry_after(facts.get("HTTPHeaders", {}))
     for holder in (response, exception):
         for name in ("status_code", "status", "code"):
             status = getattr(holder, name, None)
             if isinstance(status, int) and 400 <= status <= 599:
-                return status, _seconds(getattr(holder, "headers", None) or {})
+                return status, _retry_after(getattr(holder, "headers", None) or {})
     return None, None
 
 
-def _seconds(headers: Any) -> float | None:
+def _retry_after(headers: Any) -> float | None:
+    return _seconds(headers.get("Retry-After") or headers.get("retry-after") or "")
+
+
+def _seconds(text: str) -> float | None:
     """`Retry-After` holds seconds or an HTTP date."""
     from email.utils import parsedate_to_datetime
 
-    text = headers.get("Retry-After") or headers.get("retry-after") or ""
     with suppress(ValueError):
         return max(0.0, float(text)) if math.isfinite(float(text)) else None
     with suppress(ValueError):

@@ -7,18 +7,19 @@ Nothing here waits. A call has a task only while it runs, so a waiting call cost
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ._attempt import CURRENT, Attempt
-from ._cache import key_of
 from ._calls import Call, Decision, Error, Event, Media, Request, Result, Results
+from ._chores import Chores
 from ._edges import rank_by_chain
-from ._errors import Refusal
+from ._errors import Refusal, as_tool_error, mask
 from ._gate import PATIENCE
 from ._job import Job
 from ._ledger import Ledger
@@ -26,13 +27,14 @@ from ._log import logger
 from ._options import RunOptions
 from ._planner import Planner, untrusted_in
 from ._policy import PAUSED, ask, consult, denial, permit, request_for
-from ._runtime import Scope, current_runtime
+from ._runtime import current_runtime
 from ._scheduler import ASK, BIND, NARROW, SETTLE, START, UNBOUND, WAITING, Scheduler
 from ._secrets import Secrets
 from ._telemetry import Trace, trace_for
 from ._timers import Timers
 
 if TYPE_CHECKING:
+    from ._cache import Flights
     from ._orchestrator import Orchestrator
 
 CANCELLED = Error("cancelled", "The batch was cancelled.", True)
@@ -62,9 +64,9 @@ class Run:
     _saving = False
     _ranked = False
     _pumping = False
-    _pending: Sequence[Request] = ()
+    _pending: list[Request] | None = None
     _ledger: Ledger | None = None
-    _chores: dict[Scope, object] | None = None
+    _chores: Chores | None = None
 
     def __init__(self, host: "Orchestrator", options: RunOptions) -> None:
         self.host = host
@@ -111,16 +113,13 @@ class Run:
         jobs = self.planner.whole(calls)
         self.scheduler.close(cut)
         self._closed = True
-        for job in jobs:
-            self._add(job)
-        self.pump()
+        self._drain(jobs)
 
     def add(self, call: Call) -> None:
         """The next call of a stream."""
         job = self.planner.next(call)
         job.since = self.now() - self.began
-        self._add(job)
-        self.pump()
+        self._drain([job])
 
     def close(self, cut: Error | None) -> None:
         """The stream has ended."""
@@ -143,12 +142,12 @@ class Run:
                     attempt.stop(reason)
             elif not job.answered:
                 self.scheduler.answer(job, job.unknown or reason)
-        for scope in list(self._chores or ()):
-            scope.cancel()
+        if self._chores:
+            self._chores.cancel()
         self._pumping = pumping
         self.pump()
 
-    def fail(self, failure: BaseException) -> None:
+    def fail(self, failure: BaseException | None) -> None:
         self.failure = self.failure or failure
         self.abort(CANCELLED)
 
@@ -156,45 +155,30 @@ class Run:
         self, work: Callable[[], Awaitable[None]], then: Callable[[], None] | None = None
     ) -> None:
         """Run `work` in a task that `abort` cancels, and `then` however it ends."""
-        scope = self.runtime.scope()
-        chores = self._chores = self._chores if self._chores is not None else {}
-        aborted = self.aborted
-
-        def end() -> None:
-            if chores.pop(scope, scope) is not scope:
-                if then is not None:
-                    then()
-                self.pump()
-
-        async def body() -> None:
-            try:
-                with scope:
-                    if self.aborted is aborted:
-                        await work()
-            except GeneratorExit:
-                raise
-            except self.runtime.cancelled:
-                self.abort(CANCELLED)
-            except BaseException as error:
-                self.fail(error)
-            end()
-
-        chores[scope] = None
-        if (task := self.runtime.spawn(body, self.context.copy())) and scope in chores:
-            chores[scope] = task
-            task.add_done_callback(lambda _: end())  # if it is cancelled before its first line
+        if self._chores is None:
+            self._chores = Chores(self)
+        self._chores.start(work, then)
 
     def pump(self) -> None:
-        if self._pumping:
-            return
+        if not self._pumping:
+            # The event may have come from another request's task, whose context variables the
+            # host's hooks must not see.
+            self.context.copy().run(self._drain)
+
+    def _drain(self, new: Iterable[Job] = ()) -> None:
         self._pumping = True
         commands: Any = self.scheduler.commands
-        try:
-            while commands or self._ready:
-                if not commands:
-                    self._start_ready()
-                    continue
-                command, job = commands.popleft()
+        for job in new:
+            try:
+                self._add(job)
+            except Exception as error:
+                self.mishap(job, error)
+        while commands or self._ready:
+            if not commands:
+                self._start_ready()
+                continue
+            command, job = commands.popleft()
+            try:
                 if command is SETTLE:
                     self._settled(job)
                 elif command is START:
@@ -207,10 +191,24 @@ class Run:
                     self._ask(job)
                 else:
                     self._rekey(job)
-        finally:
-            self._pumping = False
+            except Exception as error:
+                self.mishap(job, error)
+        self._pumping = False
         if not self.scheduler.unanswered and self._closed and not self._chores:
             self._finish()
+
+    def mishap(self, job: Job, cause: Exception) -> Error:
+        """Something of the host's raised where nothing should. The call still gets its answer."""
+        text = self.clean(as_tool_error(cause).message)
+        error = Error("tool_error", f"The call could not be handled: {text}")
+        self._log(logging.ERROR, "call_mishandled", job, error, cause=text)
+        if not job.answered and not job.live and job.items is None:
+            self.scheduler.answer(job, error)
+        return error
+
+    def clean(self, text: object) -> str:
+        """Text from the host's code, fit for the model and for records."""
+        return mask(self.secrets.scrub(str(text)))
 
     def _add(self, job: Job) -> None:
         if self.host._has_secrets:
@@ -248,12 +246,15 @@ class Run:
         """Its arguments are final. See whether it may run."""
         if self.keyed and self.ledger.replay(job):
             assert job.result is not None
+            job.attempts = job.result.attempts
             self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
             self.scheduler.answer(job, job.result.error)
             return
         if job.needs_approval:  # an earlier run of the batch asked
             self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
         error = job.refusal
+        if error is not None and self.host._has_secrets:  # a validator may have repeated one
+            error = replace(error, message=self.secrets.scrub(error.message))
         if error is None and (job.writes or job.alone or job.tool.scopes):
             error = permit(self, job)
         if error is not None:
@@ -283,7 +284,9 @@ class Run:
         if decision is not None:
             self._decided(job, decision)
         elif self.host.approve is None:
-            self._pending = [*self._pending, request_for(self, job, self.ledger.request(job))]
+            request = request_for(self, job, self.ledger.request(job))
+            self._pending = self._pending or []
+            self._pending.append(request)
             self.scheduler.pause(job, PAUSED)
         else:
             self.chore(partial(self._await_decision, job))
@@ -324,10 +327,20 @@ class Run:
                 continue
             if job.waited_for is not None:
                 self._note_wait(job, job.waited_for)
-            if job.tool.cache is None or self.parent is not None:
-                Attempt(self, job).request()
-            else:
-                self._share(job)
+            try:
+                if (
+                    job.tool.cache is None
+                    or self.parent is not None
+                    or self._flights.join(self, job)
+                ):
+                    Attempt().request(self, job)
+            except Exception as error:
+                self.mishap(job, error)
+
+    @property
+    def _flights(self) -> "Flights":
+        assert self.host._cache is not None
+        return self.host._cache
 
     def _rank(self, ready: list[Job]) -> None:
         """Working out chains costs a few microseconds a call, so it waits until it can matter."""
@@ -342,27 +355,8 @@ class Run:
                     job.priority = job.parent.priority
             ready.sort(key=attrgetter("priority"), reverse=True)
 
-    def _share(self, job: Job) -> None:
-        def follow(result: Result | None) -> None:
-            if job.answered:
-                return
-            if result is None:
-                self._ready.append(job)
-            else:
-                job.outcome = self.result_of(
-                    job, result.error, result.value, result.json, result.media
-                )
-                job.outcome.timestamp = result.timestamp
-                self.attempted(job, None, None)
-            self.pump()
-
-        assert self.host._cache is not None
-        key = key_of(job, self.caller, self.deps, self.id)
-        job.flight = self.host._cache.join(
-            key, job.keys, self.now(), lambda result: self.runtime.call(partial(follow, result))
-        )
-        if job.flight is not None:
-            Attempt(self, job).request()
+    def attempt(self, job: Job) -> None:
+        Attempt().request(self, job)
 
     def attempted(self, job: Job, error: Error | None, retry_in: float | None) -> None:
         """The job has no attempt left that waits or runs."""
@@ -388,7 +382,7 @@ class Run:
             if job.threads:  # no attempt starts while an earlier one still runs
                 self.attempted(job, error, None)
             else:
-                Attempt(self, job).request()
+                self.attempt(job)
 
     def thread_ended(self, job: Job) -> None:
         job.threads -= 1
@@ -445,9 +439,7 @@ class Run:
                 self._note_wait(job, job.waited_for)
             job.result = self.result_of(job, job.error) if job.items is None else self._gather(job)
         if job.flight is not None:
-            assert self.host._cache is not None and job.tool.cache is not None
-            shared = job.result if job.attempts and self.aborted is None else None
-            self.host._cache.land(job.flight, shared, self.now(), job.tool.cache.seconds)
+            self._flights.land(self, job)
         if job.error is not None and job.attempts:
             self._log(logging.WARNING, "call_failed", job, job.error)
         if (job.error is not None or job.writes or self.keyed) and not job.recorded:
@@ -472,7 +464,7 @@ class Run:
         result.started = min((item.started for item in items), default=result.started)
         return result
 
-    def _log(self, level: int, event: str, job: Job, error: Error) -> None:
+    def _log(self, level: int, event: str, job: Job, error: Error, **facts: str) -> None:
         if log := logger("toolweave", level):
             log.log(
                 level,
@@ -482,6 +474,7 @@ class Run:
                 position=job.position,
                 attempt=job.attempts,
                 error=error.code,
+                **facts,
                 **(self.trace.ids(job) if self.trace else {}),
             )
 
@@ -489,7 +482,7 @@ class Run:
         if self.results is not None:
             return
         ledger = self._ledger
-        if ledger is not None and ledger.unsaved and not self._saving:
+        if ledger is not None and (ledger.unsaved or self._pending) and not self._saving:
             self._saving = True
             self.chore(self._save)
             return
@@ -513,9 +506,9 @@ class Run:
             self.emit(self.results)
 
     async def _save(self) -> None:
-        paused_until = max((request.expires or 0 for request in self._pending), default=None)
+        paused_until = max((request.expires or 0 for request in self._pending or ()), default=None)
         if not await self.ledger.close(self.planner.jobs, paused_until) and self._pending:
-            self._pending = ()
+            self._pending = None
             for job in self.planner.jobs:
                 for one in (job, *(job.items or ())):
                     if one.provisional and isinstance(one, Job) and one.result:

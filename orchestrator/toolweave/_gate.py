@@ -20,8 +20,9 @@ from heapq import heappop, heappush
 from itertools import count
 
 from ._calls import Error
+from ._claims import Claim
 from ._limit import NEVER, Bucket
-from ._table import conflict
+from ._table import ClaimTable, conflict
 from ._ticket import ENDED, GRANTED, WAITING, Slot, Ticket
 
 PATIENCE = 5.0
@@ -50,11 +51,13 @@ class Gate:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._count = count(1)
-        self._stuck: set[Ticket] = set()
-        self._waiting: dict[Ticket, None] = {}
+        # Tickets whose threads were left running, each with its place in its table of those.
+        self._stuck: dict[Ticket, int] = {}
+        self._stuck_claims: dict[int, ClaimTable[Ticket]] = {}
         self._notices: list[Ticket] = []
         # Work that an operation has set off. Doing it in turn, not by recursion, keeps the stack
         # flat, and lets those woken from a key's queue go before a limit hands out the same slot.
+        self._freed: deque[tuple[tuple[Claim, ...], deque[Ticket]]] = deque()
         self._woken: deque[Ticket] = deque()
         self._returned: deque[Slot] = deque()
         self._stirred: deque[Bucket] = deque()
@@ -89,9 +92,17 @@ class Gate:
         """Its thread runs on, so those it blocks are to give up in a while."""
         with self._lock:
             if ticket.status == GRANTED:
-                self._stuck.add(ticket)
-                for waiter in self._waiting:
-                    self._ring(waiter, self._deadline(waiter, now)[0])
+                self._stuck[ticket] = order = -next(self._count)
+                stuck = self._stuck_claims.setdefault(id(ticket.table), ClaimTable())
+                stuck.add(order, ticket, ticket.claims)
+                waiters = list(ticket.table.opposing(ticket.claims))
+                for queue in (ticket.followers or {}).values():
+                    waiters += queue
+                for bucket in (slot.bucket for slot in ticket.slots if self._jammed(slot.bucket)):
+                    waiters += (entry[-1] for heap in bucket.waiters.values() for entry in heap)
+                for waiter in waiters:
+                    if waiter.status == WAITING:
+                        self._ring(waiter, self._deadline(waiter, now)[0])
             return self._finish(now)
 
     def poke(self, ticket: Ticket, now: float) -> Sequence[Ticket]:
@@ -110,8 +121,10 @@ class Gate:
             return self._finish(now)
 
     def _finish(self, now: float) -> Sequence[Ticket]:
-        while self._woken or self._returned or self._stirred:
-            if self._woken:
+        while self._freed or self._woken or self._returned or self._stirred:
+            if self._freed:
+                self._follow(*self._freed.popleft(), now)
+            elif self._woken:
                 if (ticket := self._woken.popleft()).status == WAITING:
                     self._try(ticket, now)
             elif self._returned:
@@ -122,6 +135,15 @@ class Gate:
             return ()
         notices, self._notices = self._notices, []
         return notices
+
+    def _follow(self, claims: tuple[Claim, ...], queue: deque[Ticket], now: float) -> None:
+        """Nested tickets with the same claims have lost the holder they waited for."""
+        while queue:
+            if (ticket := queue.popleft()).status == WAITING:
+                self._try(ticket, now)
+                if ticket.status == GRANTED and queue and conflict(claims, claims):
+                    ticket.followers = {claims: queue}  # the rest need not each find that out
+                    return
 
     def _try(self, ticket: Ticket, now: float) -> None:
         """Grant the ticket, or put it where it must wait."""
@@ -141,8 +163,8 @@ class Gate:
         table = ticket.table
         if ticket.ancestors:
             if blocker := next(ticket.blockers(), None):
-                blocker.followers = blocker.followers or []
-                blocker.followers.append(ticket)
+                blocker.followers = blocker.followers or {}
+                blocker.followers.setdefault(tuple(ticket.claims), deque()).append(ticket)
                 return False
             ticket.order = -next(self._count)  # ahead of all that wait
             table.add(ticket.order, ticket, ticket.claims)
@@ -203,7 +225,6 @@ class Gate:
     def _wait(self, ticket: Ticket, cause: str, now: float) -> None:
         if ticket.status != WAITING:
             ticket.status = WAITING
-            self._waiting[ticket] = None
             for ancestor in ticket.ancestors:
                 ancestor.waiting_below = ancestor.waiting_below or set()
                 ancestor.waiting_below.add(ticket)
@@ -224,10 +245,12 @@ class Gate:
 
     def _behind_stuck(self, ticket: Ticket) -> bool:
         if ticket.parked:
-            bucket = ticket.parked[0]
-            return bucket.full and all(slot.users[-1] in self._stuck for slot in bucket.slots)
-        stuck = (one for one in self._stuck if one.table is ticket.table)
-        return any(conflict(one.claims, ticket.claims) for one in stuck)
+            return self._jammed(ticket.parked[0])
+        stuck = self._stuck_claims.get(id(ticket.table))
+        return stuck is not None and stuck.first_before(0, ticket.claims) is not None
+
+    def _jammed(self, bucket: Bucket) -> bool:
+        return bucket.full and all(slot.users[-1] in self._stuck for slot in reversed(bucket.slots))
 
     def _ring(self, ticket: Ticket, when: float) -> None:
         if when < ticket.alarm:
@@ -243,10 +266,13 @@ class Gate:
         if ticket.status == WAITING:
             self._stop_waiting(ticket, now)
         ticket.status = ENDED
-        if self._stuck:
-            self._stuck.discard(ticket)
+        if self._stuck and ticket in self._stuck:
+            stuck = self._stuck_claims[id(ticket.table)]
+            stuck.remove(self._stuck.pop(ticket))
+            if not stuck:
+                del self._stuck_claims[id(ticket.table)]
         if ticket.followers:
-            self._woken += ticket.followers
+            self._freed += ticket.followers.items()
             ticket.followers = None
         self._leave_keys(ticket)
         if ticket.needs:
@@ -275,7 +301,6 @@ class Gate:
 
     def _stop_waiting(self, ticket: Ticket, now: float) -> None:
         ticket.note_wait(None, now)
-        del self._waiting[ticket]
         self._unpark(ticket)
         for ancestor in ticket.ancestors:
             if ancestor.waiting_below:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ._calls import Call, Decision, Error, Result
@@ -19,60 +20,62 @@ if TYPE_CHECKING:
     from ._references import Document
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Job(Step):
-    """Attributes:
-    tool: Unset if the name is unknown, in which case there is a `refusal`.
-    text: The arguments as written.
-    templates: By parameter, the values that hold references.
-    given: The JSON arguments so far, with references filled in as their values arrive.
-    known: The validated values of the parameters that keys depend on.
-    keys: The declared claims, without the one that orders writes.
-    alone: It conflicts with every write of its batch.
-    taint: The `untrusted` tools that its arguments came from.
-    borrowed: The parts of sensitive values that references put into its arguments.
-    since: When its present wait began, in seconds from the start of the batch.
-    live: Its attempts that wait at the gate or run.
-    threads: How many of its threads run on, abandoned.
-    unknown: Set once an attempt at a write has ended without a known outcome.
-    outcome: The result of its attempts, while some of them may still be stopping.
+    """A step with its tool, its arguments and its result.
+
+    Attributes:
+        tool: Unset if the name is unknown, in which case there is a `refusal`.
+        text: The arguments as written.
+        templates: By parameter, a value that holds references, and those of them still awaited.
+        given: The JSON arguments so far, with references filled in as their values arrive.
+        known: The validated values of the parameters that keys depend on.
+        keys: The declared claims, without the one that orders writes.
+        alone: It conflicts with every write of its batch.
+        taint: The `untrusted` tools that its arguments came from.
+        borrowed: The parts of sensitive values that references put into its arguments.
+        since: When its present wait began, in seconds from the start of the batch.
+        live: Its attempts that wait at the gate or run.
+        threads: How many of its threads run on, abandoned.
+        unknown: Set once an attempt at a write has ended without a known outcome.
+        outcome: The result of its attempts, while some of them may still be stopping.
     """
 
-    call: Call
-    tool: AnyTool
-    sources: "Sequence[Job]"
+    call: Call = field(init=False)
+    tool: AnyTool = field(init=False)
+    sources: "Sequence[Job]" = ()
     refusal: Error | None = None
-    text = ""
-    given: dict[str, Any]
+    text: str = ""
+    given: dict[str, Any] = field(init=False)
     arguments: dict[str, Any] | None = None
     references: Sequence[Reference] = ()
     templates: dict[str, tuple[Any, list[Reference]]] | None = None
-    targets: "dict[Reference, Job]"
-    known: dict[str, Any]
+    targets: "dict[Reference, Job]" = field(init=False)
+    known: dict[str, Any] = field(init=False)
     element: Any = None
-    filled = 0
+    filled: int = 0
     keys: Sequence[Claim] = ()
     needs: Sequence[Need] = ()
-    alone = False
+    alone: bool = False
     taint: tuple[str, ...] = ()
-    secret = False
-    borrowed: Sequence[Any] = ()
+    secret: bool = False
+    borrowed: list[Any] | None = None
 
-    reason = ""
+    reason: str = ""
     decision: Decision | None = None
-    priority = 0.0
-    since = 0.0
+    priority: float = 0.0
+    since: float = 0.0
     waited: dict[str, float] | None = None
     started: float | None = None
-    attempts = 0
     live: "Sequence[Attempt]" = ()
-    threads = 0
+    threads: int = 0
     unknown: Error | None = None
     outcome: Result | None = None
     result: Result | None = None
     document: "Document | None" = None
     flight: "Flight | None" = None
-    intended = False
-    recorded = False
+    intended: bool = False
+    recorded: bool = False
     span: "Span | None" = None
 
     @property

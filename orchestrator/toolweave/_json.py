@@ -74,7 +74,13 @@ def parse_arguments(text: str, sizes: Sizes, keep_digits: bool = False) -> dict[
         raise Refusal("invalid_arguments", "The arguments are not a JSON object.", _OBJECT)
     if len(text) > 2 * sizes.max_depth:  # each level takes two characters
         check_depth(value, sizes)
-    return json.loads(text, parse_float=_number) if keep_digits else value
+    return loads_exactly(text) if keep_digits else value
+
+
+def loads_exactly(text: str) -> Any:
+    """As `loads`, keeping the digits of numbers that a float would change."""
+    loads(text)
+    return json.loads(text, parse_float=_number)
 
 
 def _number(text: str) -> float:

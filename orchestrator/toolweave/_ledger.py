@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._audit import INTENT, REQUEST, audit, event_of
 from ._calls import Call, Decision, Decisions, Error, Result
-from ._context import identity_of
+from ._context import UNRECOGNISABLE, identity_of
 from ._entries import (
     VERSION,
     arguments_digest,
@@ -54,7 +54,7 @@ def keyed_id(key: str, caller: Any) -> str:
     if not isinstance(key, str) or not key:
         raise ValueError("key= must be a string that is not empty")
     identity = identity_of(caller)
-    if not isinstance(caller, str) and " at 0x" in (identity or ""):
+    if not isinstance(caller, str) and UNRECOGNISABLE in (identity or ""):
         raise TypeError("with key=, the caller needs an `id`, or no repeat would be recognised")
     return digest([identity, key])[:32]
 
@@ -105,7 +105,9 @@ class Ledger:
         if "pause" not in stored:
             raise LookupError(f"the journal has no paused batch '{run.id}'; it may have expired")
         if read_batch(stored["batch"])["caller"] != identity_of(run.caller):
-            raise PermissionError(f"batch '{run.id}' belongs to another caller")
+            raise PermissionError(
+                f"batch '{run.id}' belongs to another caller, going by their `id`"
+            )
         pause = json.loads(stored["pause"])
         self._prompt, self.attachment = pause["prompt"], pause["attachment"]
         given: dict[str, Decision] = {}

@@ -1,19 +1,15 @@
 """Annotations that say how a parameter treats references and secrets."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
-from types import UnionType
-from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
 
 class Mark(Enum):
     VERBATIM = "verbatim"
     SENSITIVE = "sensitive"
-
-    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
-        # As `SecretStr` does. It is how a secret is found inside a model or a raw schema.
-        return handler(schema) | ({"writeOnly": True} if self is Mark.SENSITIVE else {})
 
 
 Verbatim: TypeAlias = Annotated[str, Mark.VERBATIM]
@@ -21,10 +17,6 @@ Verbatim: TypeAlias = Annotated[str, Mark.VERBATIM]
 
 Sensitive: TypeAlias = Annotated[str, Mark.SENSITIVE]
 """Text kept out of logs, spans, audit records and errors. Also `Annotated[T, Sensitive]`."""
-
-# pydantic does not look inside an alias that is used as metadata.
-_alias: Any = Sensitive
-_alias.__get_pydantic_json_schema__ = Mark.SENSITIVE.__get_pydantic_json_schema__
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,26 +26,72 @@ class Quote:
     quote: Callable[[str], str]
 
 
-def marks_of(hint: Any) -> Iterator[Mark | Quote]:
-    """The marks on a type, on the members of its union, or on the items of its list."""
-    if isinstance(hint, Mark | Quote):
-        yield hint
-    elif get_origin(hint) in (Annotated, Union, UnionType, list, tuple, set, dict):
-        for part in get_args(hint):
-            yield from marks_of(part)
+Marks = dict[str | None, list[Mark | Quote]]
+"""A type's marks under None, and those of the fields inside it, at any depth, under their names."""
 
 
-def secret_keys(schema: Any, key: str | None = None) -> Iterator[str]:
-    """The names of the properties, at any depth, that hold a `writeOnly` value."""
-    if isinstance(schema, list):
-        for part in schema:
-            yield from secret_keys(part, key)
-    elif isinstance(schema, dict):
-        if key is not None and (schema.get("writeOnly") or schema.get("format") == "password"):
-            yield key
-        for keyword, part in schema.items():
-            if keyword == "properties" and isinstance(part, dict):
-                for name, inner in part.items():
-                    yield from secret_keys(inner, name)
-            else:
-                yield from secret_keys(part, key)
+def parts_of(hint: Any) -> Iterator[Any]:
+    """The hint, and all that it is made of through aliases, unions, containers and `Annotated`."""
+    seen, stack = set(), [hint]
+    while stack:
+        yield (hint := stack.pop())
+        origin = get_origin(hint)
+        if origin is not Literal:
+            stack += get_args(hint)
+        alias = origin or hint
+        if type(alias).__name__ in ("TypeAliasType", "NewType") and id(alias) not in seen:
+            seen.add(id(alias))
+            stack.append(getattr(alias, "__supertype__", None) or alias.__value__)
+
+
+def marks_of(hint: Any) -> Marks:
+    marks: Marks = {}
+    seen: set[type] = set()
+    stack: list[tuple[str | None, Any]] = [(None, hint)]
+    while stack:
+        name, hint = stack.pop()
+        for part in parts_of(hint):
+            kind = get_origin(part) or part
+            if isinstance(part, Mark | Quote):
+                marks.setdefault(name, []).append(part)
+            elif isinstance(kind, type) and hasattr(kind, "get_secret_value"):
+                marks.setdefault(name, []).append(Mark.SENSITIVE)
+            elif isinstance(kind, type) and kind not in seen:
+                seen.add(kind)
+                stack += _fields(kind)
+    return marks
+
+
+def _fields(kind: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(kind, "model_fields"):
+        for name, field in kind.model_fields.items():
+            aliases = (field.alias, field.validation_alias, field.serialization_alias)
+            for key in {name, *(alias for alias in aliases if isinstance(alias, str))}:
+                yield from ((key, part) for part in (field.annotation, *field.metadata))
+    elif getattr(kind, "__annotations__", None):
+        hints = kind.__annotations__
+        with suppress(NameError, TypeError):
+            hints = get_type_hints(kind, include_extras=True)
+        yield from hints.items()
+
+
+def secret_keys(schema: Any) -> Iterator[str]:
+    """The names of a JSON Schema's properties, at any depth, that hold a `writeOnly` value."""
+    definitions = {**schema.get("definitions", {}), **schema.get("$defs", {})}
+    seen = set()
+    stack: list[tuple[str | None, Any]] = [(None, schema)]
+    while stack:
+        key, part = stack.pop()
+        if isinstance(part, list):
+            stack += ((key, inner) for inner in part)
+        elif isinstance(part, dict) and (key, id(part)) not in seen:
+            seen.add((key, id(part)))
+            if key is not None and (part.get("writeOnly") or part.get("format") == "password"):
+                yield key
+            for keyword, inner in part.items():
+                if keyword == "properties" and isinstance(inner, dict):
+                    stack += inner.items()
+                elif keyword == "$ref" and isinstance(inner, str):
+                    stack.append((key, definitions.get(inner.rpartition("/")[2])))
+                else:
+                    stack.append((key, inner))

@@ -96,6 +96,8 @@ class Orchestrator:
         self.threads = threads or max(256, concurrency or 0)
         self.serial_writes, self.read_only = serial_writes, read_only
         self.policy, self.approve, self.approval_ttl = policy, approve, approval_ttl
+        # Until such a policy has ruled on a write, that write may need approval.
+        self._policy_asks = policy is not None
         self.journal: Journal = MemoryJournal() if journal is None else journal
         self.coordinator = coordinator
         self.tracer_provider, self.meter_provider = tracer_provider, meter_provider
@@ -125,9 +127,9 @@ class Orchestrator:
         every = tools.values()
         self._limited = any(self._needs.values()) or any(one.needs for one in every)
         self._names_files = any(one.declaration.names_files for one in every)
-        self._has_secrets = any(t.secrets or t.sensitive or t.returned_secrets for t in every)
+        self._has_secrets = any(t.secrets or t.sensitive or t.returns_secrets for t in every)
         self._orders_writes = bool(
-            self.serial_writes or self.policy or any(t.confirm or t.untrusted for t in every)
+            self.serial_writes or self._policy_asks or any(t.confirm or t.untrusted for t in every)
         )
         if self._cache is None and any(one.cache for one in every):
             self._cache = Flights()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ._calls import Call, Error
@@ -85,12 +86,12 @@ class Planner:
             if self._count > host.sizes.max_calls:
                 message = f"A batch may have at most {host.sizes.max_calls:,} calls."
                 raise Refusal("too_large", message, "Send fewer calls at a time.")
-            if call.name not in host.tools:
+            if not isinstance(call.name, str) or call.name not in host.tools:
                 raise self._unknown(job)
             job.tool = tool = host.tools[call.name]
             if not tool.read_only:
                 job.writes = True
-            if tool.confirm or (job.writes and (host.serial_writes or host.policy)):
+            if tool.confirm or (job.writes and (host.serial_writes or host._policy_asks)):
                 job.alone = True
             job.text = text = arguments_text(call.arguments)
             job.given = given = parse_arguments(text, host.sizes, tool.signature.keeps_digits)
@@ -125,7 +126,8 @@ class Planner:
         job.templates, job.references = {}, []
         for name, value in job.given.items():
             found: list[Reference] = []
-            template = None if name in job.tool.verbatim else scan(value, found)
+            marks = job.tool.marks.get(name)
+            template = None if name in job.tool.verbatim else scan(value, found, marks)
             if found:
                 job.templates[name] = template, found
                 job.references += found
@@ -203,8 +205,11 @@ class Planner:
             # A problem here is reported by `bind`, with the rest.
             with suppress(Refusal, Mismatch):
                 if name in job.templates:
-                    found = job.templates[name][1]
-                    if not all(job.targets[one].result and _usable(job, one) for one in found):
+                    # Those that have arrived are struck off, so none is looked at twice.
+                    awaited = job.templates[name][1]
+                    while awaited and _usable(job, awaited[-1]):
+                        awaited.pop()
+                    if awaited:
                         continue
                     self._fill(job, name)
                 job.known[name] = job.tool.signature.validate_one(name, job.given)
@@ -255,9 +260,9 @@ class Planner:
         assert job.templates is not None
         sizes = self._host.sizes
         room = min(sizes.max_resolved_size, sizes.max_batch_size - self._spent + job.filled)
-        filler = Filler(lambda reference: _look_up(job, reference), room, job.filled)
+        filler = Filler(partial(_look_up, job), job.tool.marks.get(name, {}), room, job.filled)
         try:
-            job.given[name] = filler.fill(job.templates[name][0], name, job.tool.quotes.get(name))
+            job.given[name] = filler.fill(job.templates[name][0], name)
         except Refusal:
             raise
         except Exception as error:  # from the user's quoting function
@@ -286,9 +291,10 @@ class Planner:
         for name in _INHERITED:
             setattr(item, name, getattr(job, name))
         item.parent, item.item, item.element = job, index, element
+        item.borrowed = job.borrowed and list(job.borrowed)
         item.order = job.order + 1 + index
         item.given, item.known = dict(job.given), dict(job.known)
-        item.templates = dict(job.templates or {})
+        item.templates = {n: (one, list(left)) for n, (one, left) in (job.templates or {}).items()}
         item.claims = self.narrow(item)
         try:
             self.bind(item)
@@ -299,7 +305,7 @@ class Planner:
 
 _INHERITED = (
     *("position", "name", "call", "tool", "text", "writes", "alone"),
-    *("references", "targets", "taint", "secret", "borrowed", "after"),
+    *("references", "targets", "taint", "secret", "after"),
 )
 
 
@@ -313,7 +319,7 @@ def untrusted_in(job: Job) -> tuple[str, ...]:
 def holds_secret(job: Job) -> bool:
     """Whether the job's value may hold something sensitive."""
     tool = getattr(job, "tool", None)
-    return job.secret or (tool is not None and (tool.sensitive or bool(tool.returned_secrets)))
+    return job.secret or (tool is not None and (tool.sensitive or tool.returns_secrets))
 
 
 def _letters(name: str) -> str:
@@ -330,8 +336,12 @@ def _list_path(reference: Reference) -> tuple[Any, ...]:
 
 
 def _usable(job: Job, reference: Reference) -> bool:
-    failed = job.targets[reference].error is not None
-    return not failed and (job.parent is not None or Spread.EACH not in reference.path)
+    result = job.targets[reference].result
+    return (
+        result is not None
+        and result.ok
+        and (job.parent is not None or Spread.EACH not in reference.path)
+    )
 
 
 def _document(job: Job) -> Document:
@@ -348,5 +358,6 @@ def _look_up(job: Job, reference: Reference) -> Any:
     else:
         value = document.part(reference, path)
     if holds_secret(job.targets[reference]):
-        job.borrowed = [*job.borrowed, value]
+        job.borrowed = job.borrowed or []
+        job.borrowed.append(value)
     return value

@@ -9,7 +9,7 @@ import anyio.to_thread
 
 from ._calls import Decision, Error, Request
 from ._context import scopes_of
-from ._errors import as_tool_error, listing, mask
+from ._errors import as_tool_error, listing
 from ._job import Job
 from ._log import logger
 
@@ -127,6 +127,6 @@ def _forbidden(message: str) -> Error:
 
 def _complain(run: "Run", job: Job, hook: str, error: Exception) -> None:
     if log := logger("toolweave", logging.ERROR):
-        cause = mask(run.secrets.scrub(as_tool_error(error).message))
+        cause = run.clean(as_tool_error(error).message)
         trace_id = run.trace and run.trace.id
         log.error("hook_failed", hook=hook, tool=job.name, error=cause, trace_id=trace_id)

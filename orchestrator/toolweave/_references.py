@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from ._errors import MASK, Refusal, listing, shorten
 from ._json import loads, read_back
-from ._marks import Quote
+from ._marks import Mark, Marks, Quote
 
 
 class Spread(Enum):
@@ -65,18 +65,23 @@ def may_refer(json_text: str) -> bool:
     return "call:" in json_text or "\\u00" in json_text
 
 
-def scan(value: Any, found: list[Reference]) -> Any:
+def scan(value: Any, found: list[Reference], marks: Marks | None = None) -> Any:
     """`value` as a template for `Filler`. Its references are added to `found`."""
     if type(value) is str:
         return _scan_text(value, found)
     if type(value) is list:
-        return [scan(inner, found) for inner in value]
+        return [scan(inner, found, marks) for inner in value]
     if type(value) is dict:
         for key in value:
             if type(_scan_text(key, [])) is _Text:
                 message = f"{shorten(key)}: a reference cannot be an object's key."
                 raise Refusal("invalid_reference", message, _FORM)
-        return {key: scan(inner, found) for key, inner in value.items()}
+        return {
+            key: inner
+            if marks and Mark.VERBATIM in marks.get(key, ())
+            else scan(inner, found, marks)
+            for key, inner in value.items()
+        }
     return value
 
 
@@ -196,19 +201,26 @@ class Filler:
         size: Characters put in so far.
     """
 
-    def __init__(self, lookup: Callable[[Reference], Any], limit: int, size: int) -> None:
+    def __init__(
+        self, lookup: Callable[[Reference], Any], marks: Marks, limit: int, size: int
+    ) -> None:
+        self._quotes = {k: one for k in marks for one in marks[k] if isinstance(one, Quote)}
         self._lookup = lookup
         self._limit = limit
         self.size = size
 
-    def fill(self, template: Any, name: str, quote: Quote | None) -> Any:
+    def fill(self, template: Any, name: str, quote: Quote | None = None) -> Any:
         """`name` is the parameter or key that holds `template`."""
+        quote = quote or self._quotes.get(None)
         if type(template) is list:
             return [self.fill(inner, name, quote) for inner in template]
         if type(template) is dict:
             # Below a parameter that holds code, everything is code.
             inherited = name if name.lower() in _CODE else None
-            return {k: self.fill(inner, inherited or k, quote) for k, inner in template.items()}
+            return {
+                key: self.fill(inner, inherited or key, self._quotes.get(key, quote))
+                for key, inner in template.items()
+            }
         if type(template) is not _Text:
             return template
         parts = template.parts

@@ -8,6 +8,7 @@ so that its `finally` blocks can still await.
 import asyncio
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -186,14 +187,17 @@ class _ThreadLoop:
         weakref.finalize(self, _close, self.runner.get_loop(), self.process)
 
 
-def _close(loop: asyncio.AbstractEventLoop, process: int) -> None:
-    # A forked child shares the parent's selector, and closing the loop would empty it.
-    if process == os.getpid() and not loop.is_running():
+def _close(loop: Any, process: int) -> None:
+    if process != os.getpid():
+        # A forked child shares the parent's selector, which the loop's finaliser would empty.
+        loop.close = lambda: None
+    elif not loop.is_running():
         loop.close()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    if asyncio._get_running_loop() is not None:
+    trio = sys.modules.get("trio")
+    if asyncio._get_running_loop() is not None or (trio and trio.lowlevel.in_trio_run()):
         coroutine.close()
         raise RuntimeError("run_sync would block this thread's event loop; use `await run(...)`")
     kept: _ThreadLoop | None = getattr(_local, "loop", None)

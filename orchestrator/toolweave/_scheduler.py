@@ -15,6 +15,7 @@ Rules:
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ._calls import Error
@@ -56,8 +57,9 @@ class State(Enum):
 UNBOUND, WAITING, ASKING, RUNNING, GONE = State
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Step:
-    """A call, as far as scheduling goes. Defaults live on the class, so a plain step is small.
+    """A call, as far as scheduling goes.
 
     Attributes:
         missing: How many of its sources are unanswered.
@@ -67,25 +69,26 @@ class Step:
         after: The step whose end let it go.
     """
 
-    order: int
-    position: int
-    name: str
-    claims: Sequence[Claim]
-    writes = False
-    needs_approval = False
+    order: int = field(init=False)
+    position: int = field(init=False)
+    name: str = field(init=False)
+    claims: Sequence[Claim] = field(init=False)
+    writes: bool = False
+    needs_approval: bool = False
     sources: Sequence["Step"] = ()
     parent: "Step | None" = None
     item: int | None = None
 
-    state = UNBOUND
-    answered = False
+    state: State = UNBOUND
+    answered: bool = False
     error: Error | None = None
     dependents: "list[Step] | None" = None
     items: "Sequence[Step] | None" = None
-    missing = 0
-    approved = False
+    missing: int = 0
+    approved: bool = False
+    attempts: int = 0
     cause: "Step | None" = None
-    provisional = False
+    provisional: bool = False
     waited_for: str | None = None
     after: "Step | None" = None
 
@@ -349,8 +352,9 @@ _FATES = {"needs_approval": "is waiting for approval", "denied": "was denied"}
 
 
 def _denied(step: Step) -> bool:
-    root = (step.cause or step).error
-    return root is not None and root.code == "denied"
+    """A tool that ran and then said "denied" has failed like any other."""
+    root = step.cause or step
+    return root.error is not None and root.error.code == "denied" and not root.attempts
 
 
 def _gravity(step: Step) -> tuple[bool, bool]:

@@ -17,9 +17,10 @@ class Secrets:
 
     def __init__(self) -> None:
         self._spellings: dict[str, None] = {}
+        self._lengths: set[int] = set()
 
     def learn(self, job: Job) -> None:
-        found = list(job.borrowed)
+        found = list(job.borrowed or ())
         if hasattr(job, "given") and job.tool.secrets:
             _hide(job.given, job.tool.secrets, found)
         for value in leaves(found):
@@ -32,7 +33,11 @@ class Secrets:
                     quote(text),
                     quote_plus(text),
                 )
-                self._spellings |= dict.fromkeys(forms)
+                self.add(forms)
+
+    def add(self, spellings: Collection[str]) -> None:
+        self._spellings |= dict.fromkeys(spellings)
+        self._lengths.update(map(len, spellings))
 
     def scrub(self, value: Any) -> Any:
         """A JSON value without the secrets."""
@@ -45,11 +50,17 @@ class Secrets:
         if not isinstance(value, str):
             return MASK if str(value) in self._spellings else value
         # Longest first, or a secret that holds another would be left half shown.
-        for secret in sorted((s for s in self._spellings if s in value), key=len, reverse=True):
+        for secret in sorted(self._inside(value), key=len, reverse=True):
             # Hiding every "7" in a text would leave nothing to read.
             edge = r"\b" if len(secret) < 4 and secret.isalnum() else ""
             value = re.sub(edge + re.escape(secret) + edge, MASK, value)
         return value
+
+    def _inside(self, text: str) -> set[str]:
+        if len(self._spellings) < len(text) * len(self._lengths):
+            return {secret for secret in self._spellings if secret in text}
+        parts = (text[at : at + n] for n in self._lengths for at in range(len(text) - n + 1))
+        return {part for part in parts if part in self._spellings}
 
     def written(self, job: Job, any_secrets: bool) -> Any:
         """The arguments as the model wrote them, fit to record."""

@@ -1,12 +1,12 @@
 """A tool's parameters, from type hints or from a JSON Schema, and their validation."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -14,10 +14,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from ._conform import Mismatch, conform, unknown_key
-from ._context import Context
 from ._errors import Refusal, listing, mask
+from ._hints import hint_of, is_context
 from ._json import jsonable
-from ._marks import Mark, Quote, marks_of, secret_keys
+from ._marks import Mark, Marks, marks_of
 
 _EMPTY = inspect.Parameter.empty
 _MAX_PROBLEMS = 8
@@ -34,7 +34,7 @@ class Signature:
     """
 
     schema: dict[str, Any]
-    marks: dict[str, list[Mark | Quote]]
+    marks: dict[str, Marks]
     context: str | None = None
     keeps_digits = False
 
@@ -69,8 +69,7 @@ class _Checked(GenerateJsonSchema):
         return super().float_schema(schema) | {"x-python": "float"}
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
-        integer_keys = schema.get("keys_schema", {}).get("type") == "int"
-        return super().dict_schema(schema) | ({"x-python": "int keys"} if integer_keys else {})
+        return super().dict_schema(schema) | {"x-keys": schema.get("keys_schema", {}).get("type")}
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         return {"type": ["number", "string"], "x-python": "decimal"}
@@ -87,22 +86,24 @@ class _Parameter:
 
 class HintedSignature(Signature):
     def __init__(self, fn: Callable[..., Any], descriptions: Mapping[str, str]) -> None:
-        hints = hints_of(fn)
-        self.context = context_parameter(hints)
         self.marks = {}
         self._parameters: dict[str, _Parameter] = {}
         fixed = fn.keywords if isinstance(fn, partial) else {}
         for name, parameter in inspect.signature(fn).parameters.items():
             # What a partial fixes is the host's choice, not the model's.
-            if name == self.context or name in fixed:
+            if name in fixed:
+                continue
+            if is_context(hint := hint_of(fn, name)):
+                if self.context is not None:
+                    raise TypeError("only one parameter can take the Context")
+                self.context = name
                 continue
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(
                     f"parameter '{name}' cannot be passed by name; name each parameter, "
                     "or give schema= to a function that takes **arguments"
                 )
-            hint = hints.get(name, Any)
-            self.marks[name] = list(marks_of(hint))
+            self.marks[name] = marks_of(hint)
             self._parameters[name] = _parameter(name, hint, parameter.default)
 
         properties, self.schema = self._schemas(_Shown)
@@ -110,7 +111,8 @@ class HintedSignature(Signature):
             if name in descriptions:
                 shown.setdefault("description", descriptions[name])
             default = self._parameters[name].shown_default
-            if default is not _EMPTY and not any(secret_keys(shown, name)):
+            secret = any(Mark.SENSITIVE in marks for marks in self.marks[name].values())
+            if default is not _EMPTY and not secret:
                 shown.setdefault("default", jsonable(default))
         self.schema |= {"type": "object", "properties": properties, "additionalProperties": False}
         if required := [name for name, one in self._parameters.items() if not one.default]:
@@ -161,7 +163,9 @@ class HintedSignature(Signature):
         try:
             fitted = conform(value, parameter.schema, self._root)
             # As JSON, because a strict model takes a date as text only from JSON.
-            return parameter.adapter.validate_json(to_json(fitted))
+            valid = parameter.adapter.validate_json(to_json(fitted))
+            # pydantic would check an `Iterable` only as the tool went through it.
+            return list(valid) if isinstance(valid, Iterator) else valid
         except Mismatch as miss:
             if value is None and parameter.default:
                 return parameter.default()
@@ -185,9 +189,10 @@ def _parameter(name: str, hint: Any, default: Any) -> _Parameter:
         default = _EMPTY if field.default_factory else field.default
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(_without_default(hint, field))
-    except PydanticUserError:
-        raise TypeError(f"parameter '{name}' has a type that cannot come from JSON") from None
-    unconstrained = all(any(marks_of(one)) for one in field.metadata)
+    except PydanticUserError as error:
+        why = error.message.split(". ")[0].splitlines()[0]
+        raise TypeError(f"parameter '{name}' cannot come from JSON: {why}") from None
+    unconstrained = all(marks_of(one) for one in field.metadata)
     plain: Any = (
         field.annotation if field.annotation in (str, int, bool) and unconstrained else None
     )
@@ -212,7 +217,9 @@ class SchemaSignature(Signature):
 
         if schema.get("type", "object") != "object":
             raise TypeError("schema= must describe an object")
-        self.context = context_parameter(hints_of(fn))
+        for name, parameter in inspect.signature(fn).parameters.items():
+            if parameter.kind is not parameter.VAR_KEYWORD and is_context(hint_of(fn, name)):
+                self.context = name
         self.schema = {"type": "object", "properties": {}} | deepcopy(dict(schema))
         self.marks = {}
         # `properties: {}` says that the tool takes nothing; no `properties` says nothing.
@@ -247,30 +254,9 @@ class SchemaSignature(Signature):
         return schema.get("default") if isinstance(schema, dict) else None
 
 
-def hints_of(fn: Any, *, of_value: bool = False) -> dict[str, Any]:
-    """The hints of the parameters, or of the value: only the former have to resolve."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    if inspect.isclass(fn):
-        return {"return": fn} if of_value else get_type_hints(fn, include_extras=True)
-    fn = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
-    written = getattr(fn, "__annotations__", {})
-    chosen = {name: hint for name, hint in written.items() if (name == "return") == of_value}
-    try:
-        holder = SimpleNamespace(__annotations__=chosen)
-        return get_type_hints(holder, getattr(fn, "__globals__", {}), include_extras=True)
-    except NameError as error:
-        raise TypeError(f"a type hint cannot be resolved: {error}") from None
-
-
-def context_parameter(hints: Mapping[str, Any]) -> str | None:
-    return next((name for name, hint in hints.items() if Context in (hint, *get_args(hint))), None)
-
-
 def returns_of(fn: Any) -> dict[str, Any] | None:
-    """The JSON Schema of the value, where the type hint gives one."""
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(hints_of(fn, of_value=True).get("return", Any))
+    """The JSON Schema of a function's value, where its type hint gives one."""
+    with suppress(PydanticUserError, TypeError):
+        adapter: TypeAdapter[Any] = TypeAdapter(hint_of(fn, "return"))
         return adapter.json_schema(mode="serialization", schema_generator=_Shown) or None
-    except (PydanticUserError, TypeError):
-        return None
+    return None

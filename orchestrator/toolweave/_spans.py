@@ -169,10 +169,10 @@ class Spans:
             facts["toolweave.critical"] = True
         if job.attempts != 1:
             facts["toolweave.attempts"] = job.attempts
-            if job in self._replayed:
-                facts["toolweave.replayed"] = True
-            elif _shared(job):
+            if _shared(job):
                 facts["toolweave.cached"] = True
+        if job in self._replayed:
+            facts["toolweave.replayed"] = True
         record = self._run.host.record_content
         if record:
             facts |= self._content(job)

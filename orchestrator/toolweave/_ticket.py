@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from ._calls import Error
 from ._claims import Claim
@@ -27,8 +28,9 @@ class Slot:
         self.heirs: deque[Ticket] = deque()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Ticket:
-    """Defaults live on the class, so a plain ticket is small. The gate's lock guards it.
+    """What an attempt asks for and holds. The gate's lock guards it.
 
     Attributes:
         table: The named claims of its orchestrator.
@@ -38,31 +40,31 @@ class Ticket:
         ancestors: Its parent, and so on up, as far as they hold a claim or a slot.
         order: Its place in `table`, while it is there.
         parked: The limit it waits at, and which of its entries there is the live one.
-        followers: Nested tickets that wait for its claims.
+        followers: Nested tickets that wait for it, by their claims.
         waiting_below: Its descendants that wait.
     """
 
-    table: "ClaimTable[Ticket]"
-    batch: object
+    table: "ClaimTable[Ticket]" = field(init=False)
+    batch: object = field(init=False)
     claims: Sequence[Claim] = ()
     needs: Sequence[Need] = ()
-    priority = 0.0
+    priority: float = 0.0
     parent: "Ticket | None" = None
 
-    status = NEW
+    status: str = NEW
     refusal: Error | None = None
-    alarm = NEVER
+    alarm: float = NEVER
     waited: dict[str, float] | None = None
     starts: Sequence[Start] = ()
     slots: Sequence[Slot] = ()
     ancestors: "Sequence[Ticket]" = ()
     order: int | None = None
     parked: tuple[Bucket, int] | None = None
-    give_up_at = NEVER
-    followers: "list[Ticket] | None" = None
+    give_up_at: float = NEVER
+    followers: "dict[tuple[Claim, ...], deque[Ticket]] | None" = None
     waiting_below: "set[Ticket] | None" = None
     _waiting: tuple[str, float] | None = None
-    _limited_since = NEVER
+    _limited_since: float = NEVER
 
     def notice(self) -> None:
         """The gate has granted it, refused it or moved its alarm. Called from any thread."""

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
@@ -24,10 +25,13 @@ from typing import (
 )
 from weakref import WeakKeyDictionary
 
+from pydantic import TypeAdapter
+
 from ._claims import READ, USE, WRITE, Declaration, Keys
 from ._context import Hook, hook
+from ._hints import hint_of, read_docstring
 from ._limit import Capacity, LeakyLimit, Limit, need_of, require_positive
-from ._marks import Mark, Quote, marks_of, secret_keys
+from ._marks import Mark, Marks, marks_of, secret_keys
 from ._signature import HintedSignature, SchemaSignature, Signature, returns_of
 
 if TYPE_CHECKING:
@@ -123,15 +127,15 @@ class Tool(Generic[P, R]):
                 raise TypeError(f"there is no option '{unknown.pop()}'")
             if not re.fullmatch(r"[^\s<>]+", self.name):
                 raise ValueError("it needs a name= without spaces")
-            self._describe(inner, options)
+            self._describe(options)
             self._declare(options)
             self._place(inner, options)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"tool '{self.name}': {error}") from error
 
-    def _describe(self, inner: Callable[..., Any], options: ToolOptions) -> None:
-        summary, descriptions = _read_docstring(inspect.getdoc(inner))
+    def _describe(self, options: ToolOptions) -> None:
+        summary, descriptions = read_docstring(self.fn)
         self.description = options.get("description", summary)
         first = next(iter(inspect.signature(self.fn).parameters), None)
         self.unbound = first in ("self", "cls") and inspect.isfunction(self.fn)
@@ -146,11 +150,17 @@ class Tool(Generic[P, R]):
         for name, mark in options.get("marks", {}).items():
             if name not in self.parameters:
                 raise ValueError(f"marks= names '{name}', which is not a parameter")
-            marks[name] = list(marks_of(mark))
-        self.verbatim = frozenset(name for name in marks if Mark.VERBATIM in marks[name])
-        self.quotes = {name: one for name in marks for one in marks[name] if isinstance(one, Quote)}
-        marked = (name for name in marks if Mark.SENSITIVE in marks[name])
+            marks[name] = marks.get(name, {}) | marks_of(mark)
+        self.marks = marks
+        self.verbatim = frozenset(n for n in marks if Mark.VERBATIM in marks[n].get(None, ()))
+        marked = (key or name for name in marks for key in _sensitive(marks[name]))
         self.secrets = frozenset((*marked, *secret_keys(self.schema)))
+        try:
+            self._value_hint = hint_of(self.fn, "return")
+        except TypeError:  # it may name what is imported for type checkers only
+            self._value_hint = Any
+        declared = list(secret_keys(options.get("returns") or {}))
+        self.returns_secrets = bool(declared or _sensitive(marks_of(self._value_hint)))
 
     def _declare(self, options: ToolOptions) -> None:
         reads, writes, read_only = (options.get(name) for name in ("reads", "writes", "read_only"))
@@ -183,6 +193,8 @@ class Tool(Generic[P, R]):
         cache = options.get("cache")
         if cache is not None and not isinstance(cache, Cache):
             cache = Cache(0.0 if cache is True else cache) if cache is not False else None
+        if cache is not None and not cache.seconds >= 0:
+            raise ValueError("cache must be 0 seconds or more")
         self.cache = cache
         if (self.cache or self.hedge) and not self.read_only:
             raise ValueError("only a read-only tool can have cache= or hedge=")
@@ -215,8 +227,15 @@ class Tool(Generic[P, R]):
         return self.options.get("returns") or returns_of(self.fn)
 
     @cached_property
-    def returned_secrets(self) -> frozenset[str]:
-        return frozenset(secret_keys(self.returns))
+    def _value(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self._value_hint)
+
+    def restore(self, json: str, plain: Any) -> Any:
+        """A stored value as the type that the tool returns, if it can be read back as that."""
+        with suppress(Exception):
+            if not self.returns_secrets:
+                return self._value.validate_json(json)
+        return plain
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)
@@ -255,7 +274,14 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         return Tool(fn.fn, fn.options | options)
     if not callable(fn):
         raise TypeError(f"a tool must be callable, not {type(fn).__name__}")
+    options = _declared_inside(fn) | options
+    if isinstance(fn, partial) and isinstance(fn.func, Tool):
+        fn = partial(fn.func.fn, *fn.args, **fn.keywords)
     return Tool(fn, options)
+
+
+def _sensitive(marks: Marks) -> list[str | None]:
+    return [key for key in marks if Mark.SENSITIVE in marks[key]]
 
 
 def _words(given: str | Collection[str]) -> frozenset[str]:
@@ -272,14 +298,8 @@ def _as_limit(limit: Any) -> Limit:
     return LeakyLimit(limit)
 
 
-def _read_docstring(text: str | None) -> tuple[str, dict[str, str]]:
-    """The description, and that of each parameter."""
-    if not text or "\n" not in text:
-        return text or "", {}
-    from docstring_parser import parse
-
-    parsed = parse(text)
-    parts = (parsed.short_description, parsed.long_description)
-    joint = "\n\n" if parsed.blank_after_short_description else "\n"
-    described = {one.arg_name: one.description for one in parsed.params if one.description}
-    return joint.join(filter(None, parts)), described
+def _declared_inside(fn: Any) -> ToolOptions:
+    """The options of a tool that `fn` wraps. Losing them would lose its scopes and its claims."""
+    while fn is not None and not isinstance(fn, Tool):
+        fn = fn.func if isinstance(fn, partial) else getattr(fn, "__wrapped__", None)
+    return {} if fn is None else {"name": fn.name, **fn.options}

@@ -10,7 +10,6 @@ import time
 from collections import Counter
 
 from batches import calls
-
 from toolweave import (
     Caller,
     Context,
@@ -160,7 +159,7 @@ def test_soak(caplog):
     assert soak.faults == []
     expected = {"ok", "skipped", "denied", "timeout", "cancelled", "outcome_unknown", "tool_error"}
     assert soak.codes.keys() >= expected
-    assert (len(soak.orchestrator._table), GATE._waiting) == (0, {})
+    assert (len(soak.orchestrator._table), GATE._stuck_claims) == (0, {})
     for limit in (soak.tenants, soak.shared, soak.orchestrator._slot[0].limit):
         assert len(limit._buckets) <= 200
         assert not any(bucket.slots or bucket.waiters for bucket in limit._buckets.values())

@@ -204,7 +204,8 @@ class HostedTurn:
             else:
                 self._calls.append(own.call(seat))
         shared = self._toolbox.orchestrator.with_tools(())
-        shared.policy, shared.approve = _Admission(self._admit, shared.policy), self._approve
+        # Calls wait for the host here. Only the application's own policy can make a write ask.
+        shared.policy, shared.approve = self._admit, self._approve
         self._host = shared.with_tools(tools.values())
         self._caller = self._toolbox.caller and self._toolbox.caller(self._deps)
 
@@ -323,24 +324,6 @@ class HostedTurn:
             reply.raised is not None or reply.paused or not result.untrusted
         )
         return Answer(reply, None if own else render(result, envelope=False), result.ok)
-
-
-class _Admission:
-    """A turn's policy.
-
-    Under a policy, a write conflicts with all others until it has been ruled on, since any ruling
-    may be "ask". The planner applies that to a true policy only, so this one is as true as the
-    application's own.
-    """
-
-    def __init__(self, admit: Callable[[Request], Any], own: object) -> None:
-        self._admit, self._own = admit, own
-
-    def __call__(self, request: Request) -> Any:
-        return self._admit(request)
-
-    def __bool__(self) -> bool:
-        return self._own is not None
 
 
 def _is_open(seat: Seat) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 from aiolimiter import AsyncLimiter
 
 from toolweave import Call, Error, Limit, Orchestrator, Request, Result, ToolError, tool
-from toolweave._attempt import _FIRST_BACKOFF, _MAX_BACKOFF
 from toolweave._claims import USE, WRITE, Claim, Key
+from toolweave._failure import FIRST_BACKOFF, MAX_BACKOFF
 from toolweave._limit import Capacity, LeakyLimit, Need
 from toolweave._tool import AnyTool
 
@@ -217,7 +217,7 @@ def _refusing(tool: AnyTool) -> AnyTool:
 def _retry_after(step: Step) -> float | None:
     """A longer wait than backoff can give was asked for by the service."""
     retries = step.attempts - 1
-    longest = sum(min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(n, 16)) for n in range(retries))
+    longest = sum(min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(n, 16)) for n in range(retries))
     return step.backoff / retries if step.backoff > 1.1 * longest else None
 
 
