@@ -1,6 +1,7 @@
 """A batch on Temporal gives what it gives in one process."""
 
 import asyncio
+import gc
 import json
 import os
 import shlex
@@ -358,11 +359,14 @@ async def test_a_worker_that_cannot_plan_fails_the_batch_with_the_cause(serve):
             await durable.run([Call("", "echo")])
 
 
+# The SDK leaves `run` unawaited when a workflow fails in its constructor.
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_a_worker_refuses_a_format_that_it_does_not_know(serve, monkeypatch):
     monkeypatch.setattr("toolweave_adapters.temporal._remote.VERSION", 99)
     async with serve([echo]) as durable:
         with pytest.raises(RuntimeError, match="in format 99"):
             await durable.run([Call("", "echo")])
+    gc.collect()
 
 
 async def test_endless_waits_fit_in_a_timer(serve):
@@ -370,3 +374,16 @@ async def test_endless_waits_fit_in_a_timer(serve):
     async with serve(local) as durable:
         paused = await durable.run([Call("", "echo")], timeout=float("inf"))
         assert outcomes(await durable.resume(paused.id, {1: True})) == [None]
+
+
+async def test_a_batch_that_is_replayed_at_every_step_and_every_query(serve):
+    world = World()
+    local = Orchestrator(world.tools(), approve=approve)
+    async with serve(local, {"max_cached_workflows": 0}) as durable:
+        for seed in (2003, 2008, 2009, 2011):
+            world.reset()
+            case = make_case(seed, 20)
+            async with durable.start(case) as batch:
+                finished = [event.position async for event in batch if event.kind == "finished"]
+            assert sorted(finished) == list(range(1, len(case) + 1))
+            assert (outcomes(batch.results), world.cells) == serial(case).outcome

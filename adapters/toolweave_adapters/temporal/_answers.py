@@ -17,25 +17,27 @@ from ._step import unknown
 
 class Answers:
     """Attributes:
-    taken: How many entries have been read.
+    seen: The names of the entries that have been read.
     provisional: The positions whose answers stand only until the batch is resumed.
     """
 
     def __init__(self, calls: Sequence[Call], caller: Any, emit: Callable[[Event], None]) -> None:
-        self.taken = 0
+        self.seen: set[str] = set()
         self.provisional: set[int] = set()
         self._calls = calls
         self._caller = caller
         self._emit = emit
         self._results: dict[int, Result] = {}
         self._items: defaultdict[int, dict[int, Result]] = defaultdict(dict)
-        self._pending: list[Request] = []
+        self._pending: dict[str, Request] = {}
 
     def take(self, entries: Sequence[Entry]) -> None:
-        self.taken += len(entries)
         for entry in entries:
             call = self._calls[entry.position - 1]
             result = self._result(call, entry, entry.outcome) if entry.outcome else None
+            if entry.name in self.seen:
+                continue
+            self.seen.add(entry.name)
             kind: Any = "started" if result is None else "finished"
             self._emit(Event(kind, entry.position, call.id, call.name, entry.item, result))
 
@@ -52,7 +54,7 @@ class Answers:
         return [self._results[position] for position in range(1, len(self._calls) + 1)]
 
     def pending(self) -> tuple[Request, ...]:
-        return tuple(sorted(self._pending, key=lambda one: (one.position, one.item or 0)))
+        return tuple(sorted(self._pending.values(), key=lambda one: (one.position, one.item or 0)))
 
     def _result(self, call: Call, entry: Entry, outcome: Outcome) -> Result:
         result = Result(
@@ -81,7 +83,7 @@ class Answers:
         if entry.provisional:
             self.provisional.add(entry.position)
         if (pending := entry.pending) is not None:
-            request = Request(
+            self._pending[entry.name] = Request(
                 entry.position,
                 call.id,
                 call.name,
@@ -93,7 +95,6 @@ class Answers:
                 tuple(pending.untrusted),
                 pending.expires,
             )
-            self._pending.append(request)
         return result
 
 

@@ -268,6 +268,11 @@ class Entry:
     items: int | None = None
     provisional: bool = False
 
+    @property
+    def name(self) -> str:
+        """Tells it from the visit's other entries."""
+        return place_of(self.position, self.item) + ("" if self.outcome else "+")
+
 
 @dataclass(slots=True)
 class Page:

@@ -109,7 +109,7 @@ class Part(Run):
         self.parent = None
         self.planner = _Rebuilder(host, self.caller, deps, self.planner.offered)
         self.planner.prepare(work)
-        self.secrets._spellings |= dict.fromkeys(setting.secrets)
+        self.secrets.add(setting.secrets)
 
     def execute(self, subject: Subject) -> Job:
         """Run the call: claims, limits, retries, masking, audit and all."""

@@ -69,6 +69,7 @@ class Remote(Run):
         self._reading = self._visit.id
         self._attachment: str | None = None
         self._sent = False
+        self._silence = "The batch's workflow gave no answer for it."
         self._stopping = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -113,10 +114,10 @@ class Remote(Run):
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         self._task = asyncio.create_task(self._supervise(work), context=self.context.copy())
+        self._task.add_done_callback(lambda _: self._end())  # even if it never had its first line
 
     async def _supervise(self, work: Callable[[], Awaitable[None]]) -> None:
-        """However `work` ends, or fails to, every call gets an answer."""
-        cause = "The batch's workflow ended before it was answered."
+        """Do `work`, unless it goes on for too long after the batch is told to stop."""
         try:
             if self.aborted is None:
                 async with asyncio.timeout(None) as deadline:
@@ -126,12 +127,11 @@ class Remote(Run):
                     finally:
                         stopper.cancel()
         except TimeoutError:
-            cause = f"{self.aborted and self.aborted.message} No worker confirmed that it stopped."
+            self._silence = (
+                f"{self.aborted and self.aborted.message} No worker confirmed that it stopped."
+            )
         except Exception as error:
             self.failure = self.failure or error
-        finally:
-            self._answers.fill(cause if self._sent else None, self.aborted, self.host.tools)
-            self._end()
 
     async def _stop(self, deadline: asyncio.Timeout) -> None:
         await self._stopping.wait()
@@ -147,6 +147,7 @@ class Remote(Run):
 
     def _end(self) -> None:
         answers = self._answers
+        answers.fill(self._silence if self._sent else None, self.aborted, self.host.tools)
         self.results = Results(answers.results(), self.id, answers.pending())
         self.results.attachment = self._attachment
         if self.trace is not None:
@@ -266,7 +267,7 @@ class Remote(Run):
         (packed,) = await client.data_converter.with_context(context).decode(payloads, [RawValue])
         page = unpack(Page, packed)
         if page.visit == self._reading:
-            self._answers.take(page.entries[self._answers.taken :])
+            self._answers.take(page.entries)
             if page.last:
                 return
         await self._read()
@@ -299,7 +300,7 @@ class Remote(Run):
     async def _read(self) -> bool:
         """Take the entries so far. Returns whether they are all there will be."""
         while True:
-            page = await self._query(Page, "read", self._reading, self._answers.taken)
+            page = await self._query(Page, "read", self._reading, " ".join(self._answers.seen))
             self._answers.take(page.entries)
             if not page.more:
                 return page.last

@@ -29,6 +29,7 @@ class DurableStep(Step):
     losses = 0
 
     def __init__(self, record: Record, name: str) -> None:
+        super().__init__()
         planned = record.planned
         self.record, self.name, self.since = record, name, workflow.time()
         self.position, self.item, self.writes = planned.position, record.item, planned.writes

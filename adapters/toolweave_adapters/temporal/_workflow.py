@@ -7,7 +7,7 @@ long they watch. They learn when to ask by following that history.
 import asyncio
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -58,7 +58,7 @@ class BatchWorkflow:
                 self._cancelled = True
                 if self._latest is not None:
                     self._latest.abort(CANCELLED)
-        return pack(self._page(serving.result(), 0))
+        return pack(self._page(serving.result()))
 
     async def _serve(self) -> str:
         """Returns the last visit."""
@@ -68,7 +68,7 @@ class BatchWorkflow:
             if not await self._rest(latest):
                 break
         self._closed = True
-        if self._page(visit.id, 0).more:
+        if self._page(visit.id).more:
             # A query replays a closed workflow's whole history, and there is one for each page.
             await self._idle("finished", _READING_TIME, lambda: False)
         return visit.id
@@ -166,13 +166,14 @@ class BatchWorkflow:
                 admission.answered_by = latest.visit.id
         return admission
 
-    def _page(self, visit: str, start: int) -> Page:
+    def _page(self, visit: str, seen: Collection[str] = ()) -> Page:
         # A visit that came as the batch was closing has no round of its own.
         found = self._rounds.get(visit, self._latest if self._closed else None)
         if found is None:
             return Page(visit, [], False, False)
-        entries = fitting(found.log[start:], MAX_PAYLOAD)
-        more = start + len(entries) < len(found.log)
+        unseen = [entry for entry in found.log if entry.name not in seen]
+        entries = fitting(unseen, MAX_PAYLOAD)
+        more = len(entries) < len(unseen)
         return Page(visit, entries, more, found.ended and not more)
 
     @workflow.query
@@ -180,8 +181,10 @@ class BatchWorkflow:
         return pack(self._admit(unpack(Visit, visit)))
 
     @workflow.query
-    def read(self, visit: str, start: int) -> RawValue:
-        return pack(self._page(visit, start))
+    def read(self, visit: str, seen: str) -> RawValue:
+        # Not an offset: a worker that replays for a query may run ahead of the workflow's next
+        # task, which can then find more calls finished, and log them in another order.
+        return pack(self._page(visit, set(seen.split())))
 
     @workflow.signal
     def visit(self, packed: RawValue) -> None:
