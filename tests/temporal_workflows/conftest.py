@@ -53,7 +53,9 @@ def spawn(temporal_address, queue, tmp_path):
         command += ["--address", temporal_address, "--task-queue", queue, *arguments]
         with open(tmp_path / f"worker-{len(started)}.log", "w") as log:
             started.append(
-                subprocess.Popen(command, cwd=tmp_path, env=os.environ | environment, stderr=log)
+                subprocess.Popen(
+                    command, cwd=tmp_path, env=os.environ | environment, stdout=log, stderr=log
+                )
             )
         return started[-1]
 

@@ -4,6 +4,9 @@ import asyncio
 import os
 from pathlib import Path
 
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import DataConverter, PayloadCodec
+
 from toolweave import Context, Limit, Orchestrator, tool
 
 
@@ -55,6 +58,26 @@ async def vendor():
     return os.getpid()
 
 
+@tool(reads=[])
+def whoami(context: Context):
+    return context.deps
+
+
+def deps(caller):
+    return f"the pool of {caller}"
+
+
+class Reverse(PayloadCodec):
+    async def encode(self, payloads):
+        return [Payload(data=one.SerializeToString()[::-1]) for one in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(one.data[::-1]) for one in payloads]
+
+
+converter = DataConverter(payload_codec=Reverse())
+
+
 async def approve(request):
     return bool(await work(f"asked {request.position}", True))
 
@@ -67,7 +90,7 @@ def coordinator():
 
 
 orchestrator = Orchestrator(
-    [read, write, put, pay, increment, vendor],
+    [read, write, put, pay, increment, vendor, whoami],
     approve=approve if os.environ.get("FLEET_ASKS") else None,
     coordinator=coordinator(),
 )

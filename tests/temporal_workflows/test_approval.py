@@ -9,13 +9,10 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from temporalio.api.common.v1 import Payload
-from temporalio.client import Client
-from temporalio.converter import DataConverter, PayloadCodec
 
 from serial_cases import outcomes
 from toolweave import Call, Caller, Decision, Orchestrator, Sensitive, SQLiteJournal, tool
-from toolweave_adapters.temporal import TemporalOrchestrator, create_worker
+from toolweave_adapters.temporal import TemporalOrchestrator
 
 pytestmark = pytest.mark.anyio
 
@@ -176,21 +173,10 @@ async def test_one_trace_spans_the_client_and_the_workers(serve, client, queue):
     assert "toolweave.calls" in metrics(worker_reader) - metrics(client_reader)
 
 
-async def test_a_codec_sees_everything_that_the_server_stores(temporal_address, queue):
-    class Reverse(PayloadCodec):
-        async def encode(self, payloads):
-            return [Payload(data=one.SerializeToString()[::-1]) for one in payloads]
-
-        async def decode(self, payloads):
-            return [Payload.FromString(one.data[::-1]) for one in payloads]
-
-    converter = DataConverter(payload_codec=Reverse())
-    client = await Client.connect(temporal_address, data_converter=converter)
-    local = Orchestrator(Shop().tools)
-    async with create_worker(local, client, task_queue=queue):
-        durable = TemporalOrchestrator(local, client, task_queue=queue)
-        paused = await durable.run([Call("", "refund", {"id": 1, "note": "private"})])
-        assert (await durable.resume(paused.id, {1: Decision(True, "private")}))[0].ok
-    history = await client.get_workflow_handle(f"toolweave-{paused.id}").fetch_history()
-    stored = b"".join(event.SerializeToString() for event in history.events)
-    assert b"private" not in stored and b"private"[::-1] in stored
+async def test_an_approval_can_be_taken_back_until_its_call_begins(serve):
+    shop = Shop()
+    async with serve(shop.tools) as durable:
+        paused = await durable.run([Call("", "refund", {"id": id}) for id in (1, 2)])
+        assert outcomes(await durable.resume(paused.id, {2: True})) == ["needs_approval", "skipped"]
+        assert outcomes(await durable.resume(paused.id, {1: True, 2: False})) == [None, "denied"]
+    assert shop.log == ["refund 1"]

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
+from temporalio.service import RPCError, RPCStatusCode
 
 from serial_cases import World, approve, make_case, outcomes, serial
 from toolweave import (
@@ -387,3 +388,50 @@ async def test_a_batch_that_is_replayed_at_every_step_and_every_query(serve):
                 finished = [event.position async for event in batch if event.kind == "finished"]
             assert sorted(finished) == list(range(1, len(case) + 1))
             assert (outcomes(batch.results), world.cells) == serial(case).outcome
+
+
+async def test_a_key_finishes_a_call_that_was_refused_for_a_passing_reason(serve):
+    runs, limit = [], Limit(rate=1, per=2, max_wait=0)
+    send = tool(lambda: runs.append(1), name="send", confirm=False, limit=limit)
+    calls = [Call("", "send")] * 2
+    async with serve([send]) as durable:
+        assert outcomes(await durable.run(calls, key="limited")) == [None, "rate_limited"]
+        await asyncio.sleep(2)
+        assert outcomes(await durable.run(calls, key="limited")) == [None, None]
+    assert len(runs) == 2
+
+
+async def test_a_provider_adapter_takes_a_stream(serve):
+    def chunk(delta, finish=None):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish}
+        return {"object": "chat.completion.chunk", "choices": [choice]}
+
+    async def stream():
+        function = {"name": "echo", "arguments": '{"value"'}
+        yield chunk({"tool_calls": [{"index": 0, "id": "a", "function": function}]})
+        yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": ": 7}"}}]})
+        yield chunk({}, "tool_calls")
+
+    async with serve([echo]) as durable, OpenAIChat(durable).start(stream()) as batch:
+        kinds = [event.kind async for event in batch]
+    assert kinds[-2:] == ["started", "finished"]
+    assert json.loads(batch.turn.messages[1]["content"])["data"] == 7
+
+
+async def test_the_client_outlasts_passing_faults_of_the_server(serve, client, monkeypatch):
+    outdated = b"temporal.server.api.errordetails.v1.CurrentBranchChangedFailure"
+    faults = [
+        RPCError("away", RPCStatusCode.UNAVAILABLE, b""),
+        RPCError("tokens don't match", RPCStatusCode.INVALID_ARGUMENT, outdated),
+    ]
+    fetch = client.workflow_service.get_workflow_execution_history
+
+    async def flaky(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return await fetch(*arguments, **options)
+
+    monkeypatch.setattr(client.workflow_service, "get_workflow_execution_history", flaky)
+    async with serve([echo]) as durable:
+        assert outcomes(await durable.run([Call("", "echo", {"value": 1})])) == [1]
+    assert not faults

@@ -6,12 +6,14 @@ import sys
 from collections import Counter
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from temporalio.client import Client
 from temporalio.worker import Replayer
 
 from redis_server import redis_server  # noqa: F401
 from serial_cases import World, approve, make_case, outcomes, serial
 from temporal_workflows import fleet
-from toolweave import Call, Orchestrator
+from toolweave import Call, Decision, Orchestrator
 from toolweave_adapters.redis import RedisCoordinator
 from toolweave_adapters.temporal import BatchWorkflow, TemporalOrchestrator
 
@@ -117,7 +119,7 @@ async def test_claims_and_limits_hold_across_workers_through_redis(
     for _ in range(2):
         spawn("--slots", "8", FLEET_REDIS=request.getfixturevalue("redis_server").url)
     logs = list(tmp_path.glob("worker-*.log"))
-    await until(lambda: all("Serving 6 tools" in log.read_text() for log in logs))
+    await until(lambda: all("Serving 7 tools" in log.read_text() for log in logs))
     durable = TemporalOrchestrator(fleet.orchestrator, client, task_queue=queue)
     calls = [Call("", "increment"), Call("", "vendor")] * 2
     batches = await asyncio.gather(*(durable.run(calls) for _ in range(15)))
@@ -177,3 +179,21 @@ asyncio.run(main())
         results = await durable.run([call("write", "a", hold=True)] * 2, key=queue)
     assert outcomes(results) == ["write a"] * 2
     assert effects() == {"write a": 2}
+
+
+async def test_a_worker_with_deps_a_codec_and_tracing(spawn, temporal_address, queue, tmp_path):
+    options = ["--deps", f"{fleet.__file__}:deps", "--converter", f"{fleet.__file__}:converter"]
+    worker = spawn(*options, "--trace", OTEL_TRACES_EXPORTER="console")
+    client = await Client.connect(temporal_address, data_converter=fleet.converter)
+    local = Orchestrator(fleet.orchestrator.tools.values(), tracer_provider=TracerProvider())
+    durable = TemporalOrchestrator(local, client, task_queue=queue)
+    paused = await durable.run([Call("", "whoami"), call("pay", "private")], caller="private")
+    done = await durable.resume(paused.id, {2: Decision(True, "private")}, caller="private")
+    assert outcomes(done) == ["the pool of private", "pay private"]
+    history = await client.get_workflow_handle(f"toolweave-{done.id}").fetch_history()
+    stored = b"".join(event.SerializeToString() for event in history.events)
+    assert b"private" not in stored and b"private"[::-1] in stored
+    worker.terminate()
+    await asyncio.to_thread(worker.wait, 30)
+    spans = (tmp_path / "worker-0.log").read_text()
+    assert paused.trace_id in spans and "execute_tool whoami" in spans

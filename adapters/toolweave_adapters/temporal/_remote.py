@@ -317,7 +317,9 @@ async def _persist(request: Callable[[], Awaitable[T]]) -> T:
         try:
             return await request()
         except RPCError as error:
-            if error.status not in _PASSING:
+            # A busy server sometimes disowns its own token for the history's next page.
+            outdated = b"CurrentBranchChanged" in error.raw_grpc_status
+            if error.status not in _PASSING and not outdated:
                 raise
         await asyncio.sleep(0.25)
 
