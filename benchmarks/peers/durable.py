@@ -80,19 +80,21 @@ async def milliseconds(drivers: list[Driver], depth: int, width: int) -> list[fl
     return [median(times) for times in samples]
 
 
-async def under_load(driver: Driver) -> tuple[float, float]:
-    """Calls a second, and this process's CPU milliseconds a call."""
+async def under_load(drivers: list[Driver]) -> tuple[list[float], list[float]]:
+    """Each driver's calls a second, and this process's CPU milliseconds a call."""
     batches, width = LOAD
-    rates, costs = [], []
-    for _ in range(3):
-        began, cpu = time.perf_counter(), time.process_time()
-        await asyncio.gather(*(driver(1, width) for _ in range(batches)))
-        rates.append(batches * width / (time.perf_counter() - began))
-        costs.append((time.process_time() - cpu) * 1000 / (batches * width))
-    return median(rates), median(costs)
+    rates: list[list[float]] = [[] for _ in drivers]
+    costs: list[list[float]] = [[] for _ in drivers]
+    for _ in range(ROUNDS):
+        for index, driver in enumerate(drivers):
+            began, cpu = time.perf_counter(), time.process_time()
+            await asyncio.gather(*(driver(1, width) for _ in range(batches)))
+            rates[index].append(batches * width / (time.perf_counter() - began))
+            costs[index].append((time.process_time() - cpu) * 1000 / (batches * width))
+    return list(map(median, rates)), list(map(median, costs))
 
 
-def row(name: str, figures: list[float] | tuple[float, ...]) -> None:
+def row(name: str, figures: list[float]) -> None:
     local, plain, durable = figures
     print(f"| {name} | {local:,.2f} | {plain:,.1f} | {durable:,.1f} | {durable / plain:.2f} |")
 
@@ -115,7 +117,7 @@ async def main(address: str) -> None:
         row("**Added per level, ms**", [fit.slope for fit in fits])
         for width in WIDTHS:
             row(f"{width} independent calls, ms", await milliseconds(drivers, 1, width))
-        rates, costs = zip(*[await under_load(driver) for driver in drivers], strict=True)
+        rates, costs = await under_load(drivers)
         row(f"Calls a second, {LOAD[0]} batches of {LOAD[1]} at once", rates)
         row("Client and worker CPU a call, ms", costs)
         results = await woven(durable, DEPTHS[-1], 1)
