@@ -15,7 +15,7 @@ from toolweave._options import ResumeOptions, RunOptions
 from toolweave._runtime import run_blocking
 
 from . import _agent, _run_batch
-from ._assembler import Assembler
+from ._assembler import Assembler, Setting
 from ._definitions import Schema, describe, parameters
 from ._draft import Block, Draft, Written, as_object, as_text
 from ._ledger import Ledger, Names, explain
@@ -168,6 +168,9 @@ class Adapter(ABC):
     @classmethod
     def _format(cls) -> str:
         return next(base for base in cls.__mro__ if "_INPUT" in vars(base)).__name__
+
+    def _assembler(self, setting: Setting) -> Assembler:
+        return self._ASSEMBLER(setting)
 
     def _stream(self, source: Any) -> Any:
         """The events in `source`, or None if it is a whole response."""

@@ -10,7 +10,7 @@ from toolweave._calls import Media
 from ._adapter import Adapter, Answer, sdk_call
 from ._assembler import Arguments, Assembler, ProviderError, Setting, text_of
 from ._definitions import Schema
-from ._draft import Block, Draft, Written, as_object, field, plain, without_nulls
+from ._draft import ENDED_EARLY, Block, Draft, Written, as_object, field, plain, without_nulls
 from ._strict import ANTHROPIC
 
 _NORMAL = ("tool_use", "end_turn", "stop_sequence")
@@ -23,6 +23,14 @@ _IMAGE_SIZE = 5 * 2**20 * 3 // 4  # 5 MB once it is base64
 
 def _cut_off(reason: Any) -> str | None:
     return None if not reason or reason in _NORMAL else str(reason)
+
+
+def _stop_reason(message: Any) -> Any:
+    """It is null only in what an SDK has gathered from a stream that broke off."""
+    if reason := field(message, "stop_reason"):
+        return reason
+    given = message if isinstance(message, dict) else getattr(message, "model_fields_set", ())
+    return ENDED_EARLY if "stop_reason" in given and field(message, "usage") else None
 
 
 def _written(block: Block) -> Written:
@@ -200,7 +208,7 @@ class AnthropicMessages(Adapter):
                         part.void = True
                 withdrawn = len(parts)
             parts.append(_written(block) if block["type"] == "tool_use" else block)
-        draft = Draft(parts, _cut_off(field(source, "stop_reason")))
+        draft = Draft(parts, _cut_off(_stop_reason(source)))
         draft.doubt_last_call()
         return draft
 

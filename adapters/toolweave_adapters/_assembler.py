@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from toolweave._calls import Error
 from toolweave._options import Sizes
 
-from ._draft import INCOMPLETE, Block, Draft, Written
+from ._draft import ENDED_EARLY, INCOMPLETE, Block, Draft, Written
 
 _TOKEN = re.compile(r'\\.?|["{}]', re.DOTALL)
 # Charged for each part of a turn, so that endless empty parts reach the limit too.
@@ -106,6 +106,11 @@ class Arguments:
     def empty_object(self) -> bool:
         return self.closed and self._size == 2
 
+    @property
+    def unclosed(self) -> bool:
+        """An object was opened, and is known not to have been closed."""
+        return self._scanning and not self.closed and self._size <= self._limit
+
     def finish(self, whole: bool) -> None:
         """Hand the text to the call. `whole` says that the provider has nothing more to add."""
         self.complete = True
@@ -138,7 +143,7 @@ class Assembler(ABC):
     """
 
     def __init__(self, setting: Setting) -> None:
-        self.draft = Draft([], "the stream ended early")
+        self.draft = Draft([], ENDED_EARLY)
         self.withdrawn: list[Written] = []
         self._sizes, self._max_size, self._parameters = setting
         self._room = self._max_size

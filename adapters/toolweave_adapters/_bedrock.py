@@ -48,10 +48,15 @@ def _part(block: Block) -> Written | Block:
     return Written(block, use.get("toolUseId"), use.get("name"), use.get("input"))
 
 
+def _blank(block: Block) -> bool:
+    return "text" in block and not str(block["text"]).strip()
+
+
 class _Assembler(Assembler):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._open: dict[Any, Arguments | Block] = {}
+        self._kinds: dict[Any, str | None] = {}
         self._stopped: Arguments | None = None
         self._finished: set[int] = set()
         self._bytes: list[tuple[Block, str, bytearray]] = []
@@ -64,13 +69,7 @@ class _Assembler(Assembler):
             if start := {kind: {**fields} for kind, fields in body["start"].items()}:
                 self._start(body.get("contentBlockIndex"), start)
         elif (body := event.get("contentBlockStop")) is not None:
-            part = self._open.pop(body.get("contentBlockIndex"), None)
-            if isinstance(part, dict):
-                self._finished.add(id(part))
-            elif part is not None and part.closed:
-                part.finish(whole=True)
-            elif part is not None:  # a turn that is cut off stops its last block too
-                self._stopped = part
+            self._stop(body.get("contentBlockIndex"))
         elif (body := event.get("messageStop")) is not None:
             self.draft.cut_off = _cut_off(body["stopReason"])
         for name, details in event.items():
@@ -78,7 +77,18 @@ class _Assembler(Assembler):
                 raise ProviderError(details)
         return None
 
+    def _stop(self, index: Any) -> None:
+        part = self._open.pop(index, None)
+        if isinstance(part, dict):
+            self._finished.add(id(part))
+        elif part is not None and part.closed:
+            part.finish(whole=True)
+        elif part is not None:  # a turn that is cut off stops its last block too
+            self._stopped = part
+
     def _start(self, index: Any, block: Block) -> Arguments | Block:
+        self._stop(index)
+        self._kinds[index] = next(iter(block), None)
         if self._stopped is not None:
             self._stopped.finish(whole=True)
             self._stopped = None
@@ -89,12 +99,17 @@ class _Assembler(Assembler):
         return self._open[index]
 
     def _delta(self, index: Any, delta: Block) -> str | None:
-        if (part := self._open.get(index)) is None:  # text and reasoning have no start event
-            if "toolUse" in delta:
-                raise KeyError("contentBlockStart")
-            part = self._start(index, {})
+        # Kimi sends empty text around every block. It does not show that a call was finished.
+        if not delta or delta.get("text") == "":
+            return None
+        kind = "text" if "citation" in delta else next(iter(delta))
+        # Text and reasoning have no start event, and from some models nor has a call.
+        if (part := self._open.get(index)) is None or self._kinds[index] != kind:
+            header = {"toolUse": delta["toolUse"] | {"input": None}} if kind == "toolUse" else {}
+            part = self._start(index, header)
+            self._kinds[index] = kind
         if isinstance(part, Arguments):
-            self._add_fragment(part, delta["toolUse"]["input"])
+            self._add_fragment(part, delta["toolUse"].get("input"))
         elif "text" in delta:
             self._texts.add(part, "text", delta["text"])
             return text_of(delta["text"])
@@ -135,8 +150,10 @@ class _Assembler(Assembler):
             if isinstance(part, Written):
                 kept.append(part)
             elif "citations" in part:
+                if not part.get("text", "").strip():
+                    continue
                 cited = {
-                    "content": [{"text": part.get("text", "")}],
+                    "content": [{"text": part["text"]}],
                     "citations": part["citations"],
                 }
                 kept.append({"citationsContent": cited})
@@ -198,7 +215,8 @@ class BedrockConverse(Adapter):
         blocks = [plain(block) for block in message["content"]]
         if any("type" in block for block in blocks):
             raise TypeError("its content is in another provider's format")
-        draft = Draft(list(map(_part, blocks)), _cut_off(source.get("stopReason")))
+        parts = [_part(block) for block in blocks if not _blank(block)]
+        draft = Draft(parts, _cut_off(source.get("stopReason")))
         draft.doubt_last_call()
         return draft
 
@@ -207,7 +225,7 @@ class BedrockConverse(Adapter):
         return {"toolUse": call.block["toolUse"] | repaired}
 
     def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
-        blocks = [block for block in blocks if "text" not in block or str(block["text"]).strip()]
+        blocks = [block for block in blocks if not _blank(block)]
         if draft.cut_off:
             blocks = _without_loose_ends(blocks)
         return [{"role": "assistant", "content": blocks}] if blocks else []

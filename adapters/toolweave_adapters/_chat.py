@@ -8,7 +8,7 @@ from typing import Any
 from toolweave._calls import Error
 
 from ._adapter import Adapter, Answer, sdk_call
-from ._assembler import Arguments, Assembler, ProviderError, Setting, text_of
+from ._assembler import Arguments, Assembler, ProviderError, Setting, joined, text_of
 from ._definitions import Schema
 from ._draft import Block, Draft, Written, field, plain
 from ._strict import OPENAI
@@ -23,7 +23,10 @@ _KEPT_EMPTY = frozenset({"content", "reasoning_content"})
 _NOT_SENT = frozenset(
     {"tool_calls", "function_call", "annotations", "audio", "parsed", "channel", "token_id"}
 )
-_STREAMED_TEXT = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
+_STREAMED_TEXT = frozenset(
+    {"content", "refusal", "reasoning", "reasoning_content", "reasoning_text"}
+)
+_NO_REASON = "the stream ended without a finish_reason"
 _FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
 
 
@@ -44,8 +47,10 @@ def _written(entry: Block) -> Written:
 class _Assembler(Assembler):
     """Neither `index` nor `id` marks a new call on every server, so the name decides too."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, require_finish_reason: bool) -> None:
         super().__init__(setting)
+        self.draft.cut_off = _NO_REASON
+        self._require_finish_reason = require_finish_reason
         self._head: Block = {}
         self.draft.head = self._head
         self._by_index: dict[Any, Arguments] = {}
@@ -54,6 +59,7 @@ class _Assembler(Assembler):
         self._repeats: set[Written] = set()
         self._details: dict[Any, Block] = {}
         self._thoughts: list[Block] = []
+        self._thinking: list[Block] = []
 
     def feed(self, event: Any) -> str | None:
         if error := field(event, "error"):
@@ -70,7 +76,7 @@ class _Assembler(Assembler):
                 if value is not None:
                     self._merge(key, value)
             text = _content_text(delta.get("content")) or delta.get("refusal")
-            if reason := field(choice, "finish_reason"):
+            if (reason := field(choice, "finish_reason")) and reason != "null":
                 self._finish(reason)
         return text
 
@@ -90,6 +96,9 @@ class _Assembler(Assembler):
         elif key == "reasoning_details":
             for detail in value:
                 self._detail(detail)
+        elif key == "thinking_blocks":
+            self._spend(len(repr(value)))
+            self._thinking += (p | {"thinking": text_of(p.get("thinking") or "")} for p in value)
         elif key == "content" and isinstance(value, list):  # Mistral, while it thinks
             self._spend(len(repr(value)))
             self._thoughts += [part for part in value if part["type"] != "text"]
@@ -202,8 +211,38 @@ class _Assembler(Assembler):
         if thoughts := self._thoughts:
             text = self._head.get("content")
             self._head["content"] = thoughts + ([{"type": "text", "text": text}] if text else [])
+        if signed := _signed(self._thinking):
+            self._head["thinking_blocks"] = signed
         # A header that is sent again after its call, and gets no arguments, is no call.
         self._waiting = deque(c for c in self._waiting if c.begun or c.written not in self._repeats)
+        if self.draft.cut_off is _NO_REASON and not self._require_finish_reason and self._whole():
+            self.draft.cut_off = None
+        # vLLM reports `tool_calls` even when it ran out of tokens in the middle of one.
+        if self.draft.cut_off is None and self._calls and self._calls[-1].unclosed:
+            self.draft.cut_off = "the stream ended in a call's arguments"
+
+    def _whole(self) -> bool:
+        """Whether what has arrived could be all of a turn."""
+        if not self._calls:
+            return bool(self._head.get("content"))
+        return all(c.closed or self._parameters(c.written.name) == 0 for c in self._waiting)
+
+
+def _signed(pieces: list[Block]) -> list[Block]:
+    """LiteLLM streams Claude's thinking in pieces, and Claude takes back only whole blocks."""
+    blocks: list[Block] = []
+    texts: list[str] = []
+    for piece in pieces:
+        if piece.get("type") == "redacted_thinking":
+            blocks.append({"type": piece["type"], "data": piece.get("data")})
+        elif piece.get("signature"):
+            # In some versions the piece that is signed repeats the whole text.
+            before, last = joined(texts), piece["thinking"]
+            blocks.append(piece | {"thinking": before if last == before else before + last})
+            texts = []
+        else:
+            texts.append(piece["thinking"])
+    return blocks
 
 
 def _content_text(content: Any) -> str:
@@ -213,12 +252,21 @@ def _content_text(content: Any) -> str:
 
 
 class OpenAIChat(Adapter):
-    """Chat Completions, from OpenAI or a compatible server: vLLM, Ollama, Mistral, Groq."""
+    """Chat Completions, from OpenAI or a compatible server: vLLM, Ollama, Mistral, Groq.
+
+    Attributes:
+        require_finish_reason: A stream that ends without one counts as cut off. Set this to False
+            for a server that never sends one: a cut between two calls will then go unseen.
+    """
+
+    require_finish_reason = True
 
     _INPUT = "a chat completion, its message"
-    _ASSEMBLER = _Assembler
     _STRICT = OPENAI
     _ARGUMENTS = str
+
+    def _assembler(self, setting: Setting) -> Assembler:
+        return _Assembler(setting, self.require_finish_reason)
 
     def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
         function: Block = {"name": name, "description": description, "parameters": schema}

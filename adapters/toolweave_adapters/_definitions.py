@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from toolweave._instructions import INSTRUCTIONS
+from toolweave._marks import Mark
 from toolweave._tool import AnyTool
 
 from ._shapes import resolve, shape
@@ -45,32 +46,48 @@ def describe(tool: AnyTool, *, teach: bool = False) -> str:
 
 
 def parameters(tool: AnyTool, *, references: bool = True, strict: bool = False) -> Schema:
-    """A copy of the tool's schema in which any value, at any depth, may be a reference.
+    """A copy of the tool's schema in which any value that is not `Verbatim` may be a reference.
 
     Args:
         strict: The provider will enforce the schema, so admit no other text in its place.
     """
-
     root = _acceptable(tool.schema)
     if not references:
         return root
+    scanned = _scanned(tool, root)
 
     def widened(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
         node = map_children(schema, widened)
-        for name, inner in node.get("properties", {}).items():
-            node["properties"][name] = _or_reference(inner, strict)
-        for keyword in ("items", "additionalProperties"):
-            if keyword in node:
-                node[keyword] = _or_reference(node[keyword], strict)
-        if "prefixItems" in node:
-            node["prefixItems"] = [_or_reference(item, strict) for item in node["prefixItems"]]
-        return node
+        return _or_reference(node, strict) if id(schema) in scanned else node
 
-    schema: Schema = widened(root)
-    schema["properties"] |= {name: root["properties"][name] for name in tool.verbatim}
-    return schema
+    return map_children(root, widened)
+
+
+def _scanned(tool: AnyTool, root: Schema) -> set[int]:
+    """The ids of the schemas of those values in which the orchestrator looks for references."""
+    stack: list[tuple[Any, frozenset[str | None]]] = [(root | {"properties": {}}, frozenset())]
+    scanned: set[int] = set()
+    for name, schema in root["properties"].items():
+        if name not in tool.verbatim:
+            marks = tool.marks.get(name, {})
+            stack.append((schema, frozenset(key for key in marks if Mark.VERBATIM in marks[key])))
+            scanned.add(id(schema))
+    seen = set()
+    while stack:
+        node, verbatim = stack.pop()
+        if not isinstance(node, dict) or (id(node), verbatim) in seen:
+            continue
+        seen.add((id(node), verbatim))
+        values = [one for key, one in node.get("properties", {}).items() if key not in verbatim]
+        values += node.get("items"), node.get("additionalProperties"), *node.get("prefixItems", ())
+        values += node.get("patternProperties", {}).values()
+        scanned.update(map(id, values))
+        branches = [one for keyword in ("anyOf", "oneOf", "allOf") for one in node.get(keyword, ())]
+        branches += node.get("then"), node.get("else"), resolve(node.get("$ref", ""), root)
+        stack += ((inner, verbatim) for inner in (*values, *branches))
+    return scanned
 
 
 def _acceptable(original: Mapping[str, Any]) -> Schema:

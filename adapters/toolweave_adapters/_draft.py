@@ -10,6 +10,7 @@ from toolweave._json import LongNumber, loads
 
 Block = dict[str, Any]
 
+ENDED_EARLY = "the stream ended early"
 INCOMPLETE = Error(
     "invalid_arguments",
     "The turn was cut off before this call's arguments were complete, so it did not run.",

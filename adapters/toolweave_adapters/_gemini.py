@@ -17,7 +17,7 @@ from toolweave._json import loads
 from ._adapter import Adapter, Answer
 from ._assembler import Arguments, Assembler, ProviderError, Setting, Texts, text_of
 from ._definitions import Schema
-from ._draft import Block, Draft, Written, field, plain
+from ._draft import ENDED_EARLY, Block, Draft, Written, field, plain
 
 _MEDIA = ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])((?:(?!\3)[^\\]|\\.)*)\3\]""")
@@ -55,6 +55,13 @@ def _written(part: Block) -> Written:
     return Written(part, call.get("id"), call.get("name"), call.get("args"))
 
 
+def _named(call: Written) -> Block:
+    """Vertex AI refuses an id where it gave none. Without ids, results are paired by order."""
+    if field(call.block["functionCall"], "id"):
+        return {"id": call.id, "name": call.name}
+    return {"name": call.name}
+
+
 class _Assembler(Assembler):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -78,7 +85,8 @@ class _Assembler(Assembler):
             else:  # a signature belongs to its own part, which must not be merged
                 self._add_block(part)
             said += "" if part.get("thought") else text_of(part.get("text", ""))
-        if reason := _word(candidate.get("finishReason")):
+        reason = _word(candidate.get("finishReason"))
+        if reason and reason != "FINISH_REASON_UNSPECIFIED":
             self.draft.cut_off = None if reason == "STOP" else reason
             self._spoiled = self._spoiled or self.draft.cut_off
         return said
@@ -139,7 +147,7 @@ class _Assembler(Assembler):
     def _close(self) -> None:
         if self._partial is not None:
             self._end(whole=False)
-            self._spoiled = self._spoiled or "the stream ended early"
+            self._spoiled = self._spoiled or ENDED_EARLY
 
 
 def _slot(root: Any, path: str) -> tuple[Any, Any]:
@@ -212,7 +220,7 @@ class GeminiContent(Adapter):
         )
 
     def _call(self, call: Written, arguments: Any) -> Block:
-        return {**call.block, "functionCall": {"id": call.id, "name": call.name, "args": arguments}}
+        return {**call.block, "functionCall": _named(call) | {"args": arguments}}
 
     def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         parts = [part for part in blocks if part.get("text") or part.keys() - {"text", "thought"}]
@@ -227,7 +235,7 @@ class GeminiContent(Adapter):
             # Untrusted content stays text, since parsing would undo its escapes.
             value = text if result.untrusted or _FRAGILE.search(text) else _parsed(text)
             key = "output" if result.error is None else "error"
-            response = {"id": call.id, "name": call.name, "response": {key: value}}
+            response = _named(call) | {"response": {key: value}}
             if result.media:
                 response["parts"] = list(map(_media, result.media))
             parts.append({"functionResponse": response})

@@ -8,8 +8,9 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from toolweave._calls import Call, Error, Result
 from toolweave._errors import Refusal, shorten
 from toolweave._json import arguments_text, parse_arguments
 from toolweave._planner import _letters
-from toolweave._references import _HEAD, _OPENING, may_refer
+from toolweave._references import _HEAD, _OPENING, _Text, may_refer, scan
 
 from . import _run_batch
 from ._definitions import portable, shown_names
@@ -41,6 +42,14 @@ class Names:
         return cls(accepted, shown, {safe: name for name, safe in shown.items()})
 
 
+@dataclass(slots=True)
+class _List:
+    """The calls of one `run_batch`: those before the one being read, and all of them by label."""
+
+    earlier: list[Written] = field(default_factory=list)
+    labelled: dict[str, list[Written]] = field(default_factory=dict)
+
+
 class Ledger:
     """Attributes:
     calls: The batch.
@@ -56,6 +65,7 @@ class Ledger:
         self._ids: dict[str, Written] = {}
         self._repeated: dict[str, dict[str, Written]] = {}
         self._counted: list[Written] = []
+        self._labels: set[str] = set()
         self._renumber = False
         self.calls: list[Call] = []
         self.kept: list[Written] = []
@@ -132,14 +142,17 @@ class Ledger:
             self._append(Call(written.id, written.name), refusal.error, None)
             return
         written.size = len(calls)
-        earlier: list[Written] = []
-        for call in calls:
-            inner = Written({}, call.id, call.name, None, position=len(self.calls) + 1)
+        within, inside = _List(), []
+        for position, call in enumerate(calls, written.position):
+            inside.append(inner := Written({}, call.id, call.name, None, position=position))
             call.name = self._rename(inner)
-            self._append(call, None, earlier)
-            earlier.append(inner)
+            within.labelled.setdefault(call.id, []).append(inner)
+        for call, inner in zip(calls, inside, strict=True):
+            self._append(call, None, within)
+            within.earlier.append(inner)
+        self._labels.update(within.labelled)
 
-    def _append(self, call: Call, refusal: Error | None, within: list[Written] | None) -> None:
+    def _append(self, call: Call, refusal: Error | None, within: _List | None) -> None:
         if refusal is None:
             try:
                 call.arguments = self._renumbered(call, within)
@@ -150,38 +163,35 @@ class Ledger:
             self.refusals[len(self.calls) + 1] = refusal
         self.calls.append(call)
 
-    def _renumbered(self, call: Call, within: list[Written] | None) -> Any:
+    def _renumbered(self, call: Call, within: _List | None) -> Any:
         tool = self._orchestrator.tools.get(call.name)
         try:
             text = arguments_text(call.arguments)
             if tool is None or not may_refer(text):
                 return call.arguments
             arguments = parse_arguments(text, self._orchestrator.sizes, keep_digits=True)
+            templates = {
+                name: value if name in tool.verbatim else scan(value, [], tool.marks.get(name))
+                for name, value in arguments.items()
+            }
         except Refusal:
             return call.arguments  # the orchestrator will say what is wrong with them
-        readings = (self._counted, self.kept) if within is None else (within,)
-
-        def walk(value: Any) -> Any:
-            if type(value) is str:
-                return _TARGET.sub(lambda found: self._retarget(found, readings), value)
-            if type(value) is list:
-                return [walk(inner) for inner in value]
-            if type(value) is dict:
-                return {key: walk(inner) for key, inner in value.items()}
-            return value
-
-        changed = {
-            name: value if name in tool.verbatim else walk(value)
-            for name, value in arguments.items()
-        }
+        changed = _written_out(templates, partial(self._retarget, within))
         return call.arguments if changed == arguments else exact_text(changed)
 
-    def _retarget(self, found: re.Match[str], readings: Sequence[list[Written]]) -> str:
+    def _retarget(self, within: _List | None, found: re.Match[str]) -> str:
         word, tool = found.groups()
+        labelled = within.labelled.get(word, [])[:2] if within else []
         if word.isdecimal():
             # The model may have counted an echo, or the server may have added it afterwards.
+            readings = (within.earlier,) if within else (self._counted, self.kept)
             index = int(word) - 1
             meant = {calls[index] for calls in readings if 0 <= index < len(calls)}
+            # Or it may have numbered its calls itself, from 0 perhaps.
+            meant.update(call for call in labelled if call.position <= len(self.calls))
+        elif labelled:
+            meant = set(labelled)
+            tool = tool if len(meant) == 1 else None
         elif word in self._ids:
             meant = set(islice(self._repeated.get(word, {}).values(), 2)) or {self._ids[word]}
             tool = tool if len(meant) == 1 else None
@@ -189,7 +199,7 @@ class Ledger:
             return found[0]
         named = {call for call in meant if not tool or _letters(tool) == _letters(call.name)}
         if len(named) > 1:
-            problem = "a call was repeated in this turn, so this could mean two different calls"
+            problem = "going by this turn's calls and ids, this could mean two different calls"
         elif not meant:
             problem = f"no earlier call has position {shorten(word)}"
         elif not named:
@@ -198,6 +208,10 @@ class Ledger:
             problem = "that call was withdrawn"
         elif call.size is not None:
             problem = f"a call inside {_run_batch.NAME} can be referred to only from inside it"
+        elif call.position > len(self.calls):  # only a label can name a later call
+            if word not in self._ids and word not in self._labels:
+                return f"{{{{call:{word}"
+            problem = "an earlier call has the same id"
         else:
             # The name has been checked, and the orchestrator may know the tool by another.
             return f"{{{{call:{call.position}"
@@ -210,6 +224,20 @@ def explain(result: Result, refusal: Error) -> None:
     barred = result.error and result.error.code in ("unknown_tool", "permission_denied")
     if not barred or result.name == _run_batch.NAME:
         result.error, result.value, result.json, result.media = refusal, None, "null", ()
+
+
+def _written_out(template: Any, retarget: Callable[[re.Match[str]], str]) -> Any:
+    """Scanned arguments as plain values again, with the start of each reference replaced."""
+    if type(template) is _Text:
+        return "".join(
+            part if isinstance(part, str) else _TARGET.sub(retarget, part.text, count=1)
+            for part in template.parts
+        )
+    if type(template) is list:
+        return [_written_out(inner, retarget) for inner in template]
+    if type(template) is dict:
+        return {key: _written_out(inner, retarget) for key, inner in template.items()}
+    return template
 
 
 def _content(written: Written) -> str:

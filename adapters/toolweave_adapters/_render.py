@@ -22,7 +22,7 @@ _LEAST = 100
 # </tool_response> or [/TOOL_RESULTS] around that, and some characters hide text from a reviewer.
 # None of these can occur in JSON outside a string, so escaping them keeps the value.
 _MARKUP = re.compile(
-    r"[<>\x85\u2028\u2029\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]|\[(?=/?[A-Z_]{2,40}\])"
+    r"[<>\x85\u200b\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e01ef]|\[(?=/?[A-Z_]{2,40}\])"
 )
 
 
@@ -40,7 +40,7 @@ def render(
     data, marks = result.json, ""
     if result.untrusted:
         marks = _untrusted(result)
-        data = _defuse(data)
+        data = data if len(data) > limit else _defuse(data)
     if len(data) > limit:
         data = _clip(result.json, limit, bool(result.untrusted))
         marks += '"clipped":true,'
@@ -69,8 +69,8 @@ def render_all(
 def _share(results: Sequence[Result], total: int) -> int:
     """The largest limit per result under which they all fit in `total`."""
     sizes = [
-        len(result.json) if result.error is None and not result.untrusted else _size(result)
-        for result in results
+        len(one.json) if one.error is None and not one.untrusted else _size(one, total)
+        for one in results
     ]
     if sum(sizes) <= total:
         return total
@@ -83,28 +83,39 @@ def _share(results: Sequence[Result], total: int) -> int:
     return max(total // left, _LEAST)
 
 
-def _size(result: Result) -> int:
-    if result.error is None:
-        return len(_defuse(result.json) if result.untrusted else result.json)
-    return len(result.error.message) + sum(map(_size, result.items or ()))
+def _size(result: Result, enough: int) -> int:
+    """Its length as the model would read it, or any length past `enough`."""
+    data = result.json if result.error is None else _quote(result.error.message)
+    size = len(_defuse(data) if result.untrusted and len(data) <= enough else data)
+    if result.error is not None:
+        size += len(result.error.suggestion or "")
+        size += sum(_size(item, enough) for item in result.items or ())
+    return size
 
 
 def _failure(result: Result, limit: int) -> str:
     error = result.error
     assert error is not None
-    message = _quote(error.message or error.code)
-    if len(error.message) > limit:
-        message = _clip(message, limit, False)
+    # An untrusted tool's message can quote the page that it choked on.
+    untrusted = bool(result.untrusted)
+    message = _fitted(error.message or error.code, limit, untrusted)
+    suggestion = _fitted(error.suggestion, limit, untrusted) if error.suggestion else "null"
     text = (
         f'"error":{_quote(error.code)},"message":{message},'
         f'"retryable":{"true" if error.retryable else "false"},'
-        f'"suggestion":{_quote(error.suggestion) if error.suggestion else "null"}'
+        f'"suggestion":{suggestion}'
     )
-    if result.untrusted:  # a message can quote the page that the tool choked on
+    if untrusted:
         text = _untrusted(result) + _defuse(text)
     if result.items:
         text += f',"items":[{",".join(render_all(result.items, True, limit, limit))}]'
     return f'{{"ok":false,{text}}}'
+
+
+def _fitted(text: str, limit: int, defuse: bool) -> str:
+    data = _quote(text)
+    shown = _defuse(data) if defuse and len(data) <= limit else data
+    return shown if len(shown) <= max(limit, _LEAST) else _clip(data, limit, defuse)
 
 
 def _clip(data: str, limit: int, defuse: bool) -> str:

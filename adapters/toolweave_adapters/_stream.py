@@ -37,7 +37,7 @@ class Reader:
     def __init__(self, adapter: "Adapter", key: str | None) -> None:
         self._adapter = adapter
         setting = Setting(adapter.orchestrator.sizes, adapter._max_stream_size, self._parameters)
-        self._assembler = adapter._ASSEMBLER(setting)
+        self._assembler = adapter._assembler(setting)
         self._count = 0
         self._recognised = False
         self._closed = False

@@ -44,7 +44,13 @@ OPENAI = Dialect(
         | {"minItems", "maxItems"}
     ),
     all_required=True,
-    per_tool={"properties": 5000, "depth": 10, "choices": 1000},
+    per_tool={
+        "properties": 5000,
+        "depth": 10,
+        "choices": 1000,
+        "characters": 120_000,
+        "long_enums": 0,
+    },
     per_request={},
 )
 ANTHROPIC = Dialect(
@@ -170,7 +176,11 @@ class _Census:
                 self._definitions[pointer] = self.count(target)
             return self._definitions[pointer]
         properties = node.get("properties", {})
+        choices = [node["const"]] if "const" in node else node.get("enum", ())
+        length = sum(len(str(choice)) for choice in choices)
         counts = Counter(
+            characters=length + sum(map(len, (*properties, *node.get("$defs", ())))),
+            long_enums=int(len(choices) > 250 and length > 15_000),
             properties=len(properties),
             optional=len(properties) - len(node.get("required", ())),
             unions=int("anyOf" in node or isinstance(node.get("type"), list)),

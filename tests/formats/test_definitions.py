@@ -232,3 +232,36 @@ def test_a_shape_stays_short_however_its_type_nests():
     assert len(shape({"$ref": "#/$defs/L0", "$defs": levels})) < 600
     unions = {f"L{n}": {"anyOf": [{"$ref": f"#/$defs/L{n + 1}"}] * 30} for n in range(20)}
     assert shape({"$ref": "#/$defs/L0", "$defs": unions}) == "any"
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_verbatim_field_admits_no_reference_at_any_depth(strict):
+    class Size(BaseModel):
+        width: int
+
+    class Page(BaseModel):
+        number: int
+        copies: Annotated[int, Verbatim]
+        size: Annotated[Size, Verbatim]
+
+    @tool(reads=[])
+    def press(pages: list[Page]) -> None: ...
+
+    tools = CHAT.adapter(Orchestrator([press])).tools(strict=strict)
+    ((_, _, schema, _),) = CHAT.definitions(tools)
+    page = {"number": 1, "copies": 1, "size": {"width": 1}}
+    changes = [{"number": REFERENCE}, {"copies": REFERENCE}, {"size": REFERENCE}]
+    changes.append({"size": {"width": REFERENCE}})
+    admitted = [jsonschema_rs.is_valid(schema, {"pages": [page | one]}) for one in changes]
+    assert admitted == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "strict"),
+    [(250, 70, True), (251, 50, True), (251, 70, False), (99, 1300, False)],
+)
+def test_openai_caps_the_length_of_enums_too(count, length, strict):
+    choices = [str(n).zfill(length) for n in range(count)]
+    schema = {"type": "object", "properties": {"a": {"type": "string", "enum": choices}}}
+    pick = tool(lambda **_: None, name="pick", schema=schema)
+    assert bool(check_strict(CHAT, CHAT.adapter(Orchestrator([pick])).tools(strict=True))) == strict

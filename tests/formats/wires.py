@@ -50,6 +50,7 @@ class Wire:
     """`calls` are `(id, name, arguments)`. `cut` ends a turn for lack of tokens."""
 
     name_pattern = r"[A-Za-z0-9_-]{1,64}"
+    needs_ids = True
 
     def __repr__(self):
         return self.name
@@ -60,9 +61,10 @@ class Wire:
         exchanges = []
         for calls, answers in self.rounds(messages):
             assert [call[0] for call in calls] == [a[0] for a in answers], "unpaired results"
-            assert len({call[0] for call in calls}) == len(calls), "repeated ids"
+            ids = [call[0] for call in calls if call[0] is not None or self.needs_ids]
+            assert len(set(ids)) == len(ids), "repeated ids"
+            assert all(isinstance(id, str) and id for id in ids), "no id"
             for (id, name, arguments), (_, text, flagged) in zip(calls, answers, strict=True):
-                assert isinstance(id, str) and id, "no id"
                 assert re.fullmatch(self.name_pattern, name), "bad name"
                 assert isinstance(arguments, dict), "arguments are not an object"
                 assert text.strip(), "empty result"
@@ -289,6 +291,7 @@ class Anthropic(Wire):
 class Gemini(Wire):
     name, adapter = "gemini", GeminiContent
     name_pattern = r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}"
+    needs_ids = False
 
     def response(self, parts, reason=None):
         candidate = {"content": {"role": "model", "parts": parts}, "index": 0}
@@ -314,8 +317,8 @@ class Gemini(Wire):
     def calls_in(self, message):
         assert message["parts"], "empty content"
         calls = [part["functionCall"] for part in message["parts"] if "functionCall" in part]
-        assert all(call.keys() == {"id", "name", "args"} for call in calls)
-        return [(call["id"], call["name"], call["args"]) for call in calls]
+        assert all(call.keys() - {"id"} == {"name", "args"} for call in calls)
+        return [(call.get("id"), call["name"], call["args"]) for call in calls]
 
     def answers_in(self, message):
         answers = []
@@ -323,7 +326,7 @@ class Gemini(Wire):
             if answer := part.get("functionResponse"):
                 ((key, value),) = answer["response"].items()
                 assert not re.search(r'(?<!\\)"\$ref":', json.dumps(value)), "unknown media"
-                answers.append((answer["id"], as_text(value), key == "error"))
+                answers.append((answer.get("id"), as_text(value), key == "error"))
         return answers
 
     def definitions(self, tools):
