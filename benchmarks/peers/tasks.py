@@ -5,7 +5,9 @@
 All latency is simulated, in virtual time. The model is a script that never errs, so this shows
 what references and streaming can save, not whether a given model will use them. Without
 references it needs a turn for each level of dependency, and writes the values out. Every turn is
-charged for its whole prompt, with no cache. Both loops must make exactly the same tool calls.
+charged for its whole prompt, with no cache. Both loops must make exactly the same tool calls,
+and each call has the same seeded latency in both. With `--spread 0` all calls take equally long,
+so a turn ends with its last call and streaming has nothing to save.
 """
 
 import argparse
@@ -39,6 +41,8 @@ VARIANTS = {
     "both": {"references": True, "stream": True},
 }
 PEER = "pydantic-ai"
+# One task's time depends on its draw of latencies, so the tasks written here are repeated.
+DRAWS = 20
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Task:
     question: str
     calls: list[Call]
     tools: Callable[[float, Ran], list[AnyTool]]
+    draw: int = 0
 
 
 def admitting_its_gold_calls(function: Function, calls: list[Call]) -> Function:
@@ -78,7 +83,7 @@ def imported(group: str, plan: ImportedPlan) -> Task:
     return Task(group, plan.question, calls, tools)
 
 
-def list_then_fetch(count: int, deep: bool) -> Task:
+def list_then_fetch(count: int, deep: bool, draw: int) -> Task:
     """A pull request's failed runs, and the log of each."""
 
     def tools(latency: float, ran: Ran) -> list[AnyTool]:
@@ -107,7 +112,7 @@ def list_then_fetch(count: int, deep: bool) -> Task:
         ("get_log", {"run_id": f"{{{{call:{1 + deep}:list_failed_runs[each].id}}}}"}),
     ]
     calls = [Call(f"call_{n}", *step) for n, step in enumerate(steps[not deep :])]
-    return Task(f"list, fetch each of {count}", "Why did the CI of PR 18 fail?", calls, tools)
+    return Task(f"list, fetch each of {count}", "Why did the CI of PR 18 fail?", calls, tools, draw)
 
 
 def tasks(data: Path) -> Iterator[Task]:
@@ -124,7 +129,7 @@ def tasks(data: Path) -> Iterator[Task]:
         print(f"{data} is absent, so NESTFUL and BFCL are left out.\n")
     for deep in (False, True):
         for count in (3, 10):
-            yield list_then_fetch(count, deep)
+            yield from (list_then_fetch(count, deep, draw) for draw in range(DRAWS))
 
 
 async def by_level(task: Task) -> Script:
@@ -147,6 +152,16 @@ async def by_level(task: Task) -> Script:
     results = await orchestrator.run(task.calls)
     assert all(result.ok for result in results), (task.question, list(results))
     return [levels[n] for n in sorted(levels)]
+
+
+def uneven(one: AnyTool, task: Task, speeds: Speeds) -> AnyTool:
+    async def run(**arguments: Any) -> Any:
+        await asyncio.sleep(
+            speeds.latency(compact([task.question, task.draw, one.name, arguments]))
+        )
+        return await one(**arguments)
+
+    return tool(run, **one.options)
 
 
 async def ours(
@@ -199,7 +214,7 @@ async def measure(
     figures = {}
     for name in (PEER, *VARIANTS):
         ran: Ran = []
-        tools = task.tools(speeds.tool, ran)
+        tools = [uneven(one, task, speeds) for one in task.tools(0, ran)]
         variant = VARIANTS.get(name)
         model = Model([task.calls] if variant and variant["references"] else levels, speeds, count)
         began = loop.time()
@@ -229,8 +244,9 @@ async def main(data: Path, speeds: Speeds, count: Count) -> None:
 
     print(
         f"Simulated: {speeds.first_token} s to the first token, {speeds.reading:,.0f} tokens read "
-        f"and {speeds.writing:.0f} written a second, {speeds.tool} s a tool call. "
-        "Means per task.\n"
+        f"and {speeds.writing:.0f} written a second. Tool calls take {speeds.tool} s on average, "
+        f"log-normal with sigma {speeds.spread} and seed {speeds.seed}, each as long in every "
+        "loop. Means per task.\n"
     )
     print("| Tasks | Loop | Turns | Tokens read | Tokens written | Seconds | Speed-up |")
     print("|---|---|--:|--:|--:|--:|--:|")
@@ -272,7 +288,11 @@ if __name__ == "__main__":
     parser.add_argument("--reading", type=float, default=10_000)
     parser.add_argument("--writing", type=float, default=80)
     parser.add_argument("--tool", type=float, default=0.4)
+    parser.add_argument("--spread", type=float, default=1.0, help="sigma of the tools' latency")
+    parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    chosen = Speeds(given.first_token, given.reading, given.writing, given.tool)
+    chosen = Speeds(
+        given.first_token, given.reading, given.writing, given.tool, given.spread, given.seed
+    )
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         runner.run(main(given.data, chosen, counter(given.tokenizer)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import re
 import selectors
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -30,12 +31,22 @@ def compact(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Seconds to the first token, tokens read and written per second, and seconds per tool call."""
+    """Seconds to the first token, tokens read and written per second, and tool latency.
+
+    A tool call's seconds are log-normal, with the mean `tool` and the sigma `spread`.
+    """
 
     first_token: float
     reading: float
     writing: float
     tool: float
+    spread: float
+    seed: int
+
+    def latency(self, call: str) -> float:
+        """Drawn from the call itself, so that it takes as long in every loop."""
+        draw = random.Random(f"{self.seed}:{call}")
+        return self.tool * draw.lognormvariate(-(self.spread**2) / 2, self.spread)
 
 
 class Model:
