@@ -11,7 +11,16 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from serial_cases import outcomes
-from toolweave import Call, Caller, Decision, Orchestrator, Sensitive, SQLiteJournal, tool
+from toolweave import (
+    Call,
+    Caller,
+    Decision,
+    Orchestrator,
+    Sensitive,
+    SQLiteJournal,
+    ToolError,
+    tool,
+)
 from toolweave_adapters.temporal import TemporalOrchestrator
 
 pytestmark = pytest.mark.anyio
@@ -180,3 +189,13 @@ async def test_an_approval_can_be_taken_back_until_its_call_begins(serve):
         assert outcomes(await durable.resume(paused.id, {2: True})) == ["needs_approval", "skipped"]
         assert outcomes(await durable.resume(paused.id, {1: True, 2: False})) == [None, "denied"]
     assert shop.log == ["refund 1"]
+
+
+async def test_a_tool_that_says_denied_has_failed(serve):
+    def back_up():
+        raise ToolError("The disk said no.", code="denied")
+
+    shop = Shop()
+    async with serve([tool(back_up, confirm=False), shop.refund]) as durable:
+        results = await durable.run([Call("a", "back_up"), Call("b", "refund", {"id": 1})])
+    assert (outcomes(results), results.pending) == (["denied", "skipped"], ())

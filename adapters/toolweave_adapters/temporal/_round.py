@@ -310,7 +310,7 @@ class Round:
 
     def _ran(self, step: DurableStep, outcome: Outcome) -> None:
         record, error = step.record, outcome.error
-        record.attempts = outcome.attempts
+        step.attempts = record.attempts = outcome.attempts
         if error is not None and error.code == "outcome_unknown":
             record.unknown = error
         if outcome.interrupted and self.aborted is None:

@@ -34,7 +34,7 @@ class DurableStep(Step):
         self.record, self.name, self.since = record, name, workflow.time()
         self.position, self.item, self.writes = planned.position, record.item, planned.writes
         self.order = planned.order if record.item is None else planned.order + 1 + record.item
-        self.claims = record.claims
+        self.claims, self.attempts = record.claims, record.attempts
         self.waited: dict[str, float] = {}
 
     def note_wait(self, cause: str | None) -> None:
