@@ -20,9 +20,9 @@ bench: .venv/.installed-dev
 	$(BENCH) peers.cpu
 	$(BENCH) peers.mixed
 
-# The last four need the programs that .ci/services installs.
+# Some of these need the programs that .ci/services installs.
 bench-all: bench
-	for name in scale policies tasks tasks_formats frameworks journal sandbox mcp_servers fleet durable; do \
+	for name in scale policies tasks tasks_formats frameworks replay journal sandbox mcp_servers fleet durable; do \
 		PATH="$$PATH:$(CURDIR)/.services/bin" $(BENCH) peers.$$name || exit 1; \
 	done
 
