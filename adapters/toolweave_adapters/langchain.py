@@ -1,43 +1,151 @@
-"""LangChain's `create_agent`, with a middleware that runs a turn's calls as a dependency graph."""
+"""A middleware for LangChain's agents that runs a turn's calls as a dependency graph."""
 
-import threading
-import time
-from collections import deque
+import inspect
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from toolweave import Orchestrator
 
 from ._declare import Declare
 from ._extras import needs_extra
-from ._hosted import PATIENCE, Fate, Seat, Toolbox
+from ._hosted import HostOptions, Seat, Toolbox
 
 with needs_extra("langgraph"):
     from langchain import agents
     from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware, ModelRequest
-    from langchain_core.messages import AIMessage, SystemMessage, ToolCall, ToolMessage
-    from langchain_core.runnables import RunnableConfig
+    from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
     from langchain_core.tools import BaseTool
     from langchain_core.tools import tool as as_tool
     from langgraph.prebuilt.tool_node import ToolCallRequest
     from langgraph.runtime import get_runtime
 
-    from ._hosted.graphs import (
-        Handler,
-        definition,
-        executor,
-        message_in,
-        output_of,
-        recall,
-        turn_of,
-    )
+    from ._hosted.graphs import Handler, definition, executor, message_in, output_of
+    from ._hosted.steps import Steps
 
-__all__ = ["create_agent"]
+__all__ = ["ToolweaveMiddleware", "create_agent"]
 
 Middleware = AgentMiddleware[Any, Any, Any]
 Review = HumanInTheLoopMiddleware[Any, Any, Any]
+
+_CREATE_AGENT = inspect.unwrap(agents.create_agent).__code__
+_OR_OURS = "or import create_agent from toolweave_adapters.langchain, which sees to this"
+
+
+class ToolweaveMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Ordering, references and limits for LangChain's `create_agent`. List it first.
+
+    Making the agent raises `ValueError` if another middleware would rule on a call before its
+    references have values.
+
+    Args:
+        declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
+        orchestrator: One whose claims, limits, policy, journal and traces are to be shared.
+        caller: Says who asks, given the agent's `context`, which is also `deps`.
+    """
+
+    def __init__(self, **options: Unpack[HostOptions]) -> None:
+        self._toolbox = Toolbox(**options)
+        self._teacher = _Teacher(self._toolbox)
+        self._steps = Steps(self._toolbox)
+        self._installed = False
+        self._batched: list[Review] | None = None
+        """Set by our `create_agent`, which has arranged the other middleware itself."""
+
+    @property
+    def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
+        # LangChain has no hook that shows a middleware its neighbours, and safety depends on them.
+        # `create_agent` reads this attribute, so its own arguments can be read in turn.
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not _CREATE_AGENT:
+            frame = frame.f_back
+        if frame is not None and self._batched is None:
+            middleware = list(frame.f_locals["middleware"])
+            if any(one is self for one in middleware):
+                self._check_neighbours(middleware)
+                self._install(frame.f_locals["tools"], [m for m in middleware if m is not self])
+        return ()
+
+    def _check_neighbours(self, middleware: list[Middleware]) -> None:
+        at = middleware.index(self)
+        for one in middleware[:at]:
+            if _wraps(one, "tool"):
+                raise ValueError(
+                    f"{one.name} would see a call's references in place of their values. "
+                    f"List ToolweaveMiddleware before it, {_OR_OURS}."
+                )
+        for one in filter(_is_batched, middleware):
+            raise ValueError(
+                f"{one.name} would ask a person to approve references in place of their values. "
+                f'Give it interrupt_mode="per_call", {_OR_OURS}.'
+            )
+        self._teacher.twice |= any(_wraps(one, "model") for one in middleware[at + 1 :])
+
+    def _install(self, tools: Sequence[Any] | None, others: Sequence[Middleware]) -> None:
+        if any(isinstance(one, ToolweaveMiddleware) for one in others):
+            raise ValueError("this agent has toolweave's middleware twice; leave one out")
+        every = [*(tools or ()), *(one for other in others for one in getattr(other, "tools", ()))]
+        own = [one for one in every if not isinstance(one, dict)]
+        known = [one if isinstance(one, BaseTool) else as_tool(one) for one in own]
+        self._toolbox.check(one.name for one in known)
+        for other in others:
+            if isinstance(other, HumanInTheLoopMiddleware):
+                self._teacher.reviewed.update(other.interrupt_on)
+        self._teacher.learn(known)
+        self._installed = True
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        return handler(self._teach(request))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
+        return await handler(self._teach(request))
+
+    def _teach(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        self._check_installed()
+        return self._teacher.teach(request) if self._batched is None else request
+
+    def _check_installed(self) -> None:
+        if not self._installed:
+            raise ValueError(
+                "ToolweaveMiddleware could not see the agent's other middleware. "
+                f"Put it directly in create_agent's middleware list, {_OR_OURS}."
+            )
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
+        self._check_installed()
+        step, seat = self._steps.join(request)
+        with step.lock:
+            if step.saver is not None:
+                step.recall(step.saver.get_tuple(step.checkpoint))
+        self._offer(seat, request, handler, sync=True)
+        step.turn.start_sync()
+        return output_of(seat, step.turn.answer_sync(seat))
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
+        self._check_installed()
+        step, seat = self._steps.join(request)
+        self._offer(seat, request, handler, sync=False)
+        if step.first is seat:
+            try:
+                if step.saver is not None:
+                    step.recall(await step.saver.aget_tuple(step.checkpoint))
+            except BaseException:
+                step.turn.cancel()
+                raise
+            finally:
+                step.turn.start()
+        return output_of(seat, await step.turn.answer(seat))
+
+    def _offer(self, seat: Seat, request: ToolCallRequest, handler: Handler, *, sync: bool) -> None:
+        name = seat.call.name
+        if self._toolbox.find(name) is None and self._toolbox.declared(name):
+            # A later middleware may have added it. It must not run without its declaration.
+            handler = _unknown if sync else _aunknown
+        for review in (self._batched or ()) if seat.referring else ():
+            if name in review.interrupt_on:
+                handler = partial(_reviewed if sync else _areviewed, review, handler)
+        seat.offer(executor(request, handler, sync=sync, answers=True))
 
 
 def create_agent(
@@ -50,53 +158,58 @@ def create_agent(
     middleware: Sequence[Middleware] = (),
     **options: Any,
 ) -> Any:
-    """LangChain's `create_agent`, with ordering, references and limits. It takes the same options.
+    """LangChain's `create_agent` with `ToolweaveMiddleware` installed, and the options of both.
 
-    The middleware is installed here rather than by hand because it has to come before all others,
-    know which of them ask for approval, and read the agent's checkpoints.
-
-    Args:
-        declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
-        orchestrator: One whose claims, limits, policy, journal and traces are to be shared.
-        caller: Says who asks, given the agent's `context`, which is also `deps`.
+    It also works with batched review, and with tools that a middleware adds as the agent runs.
     """
-    toolbox = Toolbox(declare=declare, orchestrator=orchestrator, caller=caller)
-    given = [one if isinstance(one, BaseTool | dict) else as_tool(one) for one in tools or ()]
-    every = [*given, *(one for other in middleware for one in getattr(other, "tools", ()))]
-    known = [one for one in every if isinstance(one, BaseTool)]
-    toolbox.check(one.name for one in known)
-    reviews = [one for one in middleware if isinstance(one, HumanInTheLoopMiddleware)]
-    reviewed = {name for review in reviews for name in review.interrupt_on}
-    ordering = ToolweaveOrdering(toolbox, reviews)
-    others = [_of_literal_calls(toolbox, one) if _is_batched(one) else one for one in middleware]
-    chain = [ordering, *others, ToolweaveTeaching(toolbox, known, reviewed)]
-    ordering.agent = agents.create_agent(model, given, middleware=chain, **options)
-    return ordering.agent
+    ours = ToolweaveMiddleware(declare=declare, orchestrator=orchestrator, caller=caller)
+    ours._batched = [one for one in middleware if _is_batched(one)]  # type: ignore[misc]
+    ours._install(tools, middleware)
+    others = [_of_literal_calls(ours._toolbox, m) if _is_batched(m) else m for m in middleware]
+    chain = [ours, *others, _Teaching(ours._teacher)]
+    return agents.create_agent(model, tools, middleware=chain, **options)
 
 
-class ToolweaveTeaching(AgentMiddleware[Any, Any, Any]):
-    """Shows the model how to write references. It comes last, to see the tools as they are sent."""
+class _Teacher:
+    """Shows the model how to write references.
 
-    def __init__(self, toolbox: Toolbox, tools: Sequence[BaseTool], reviewed: set[str]) -> None:
-        self._toolbox, self._reviewed = toolbox, reviewed
+    Attributes:
+        twice: Say it in a tool's description too, since a later middleware may replace the prompt.
+    """
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self.reviewed: set[str] = set()
+        self.twice = False
         self._shown: dict[str, tuple[BaseTool, BaseTool]] = {}
+
+    def learn(self, tools: Sequence[BaseTool]) -> None:
         for tool in tools:
+            known = self._shown.get(tool.name)
+            if known is not None and known[0].args != tool.args:
+                raise ValueError(
+                    f"two different tools are named '{tool.name}'. If they are two agents', "
+                    "give each its own ToolweaveMiddleware, and share an orchestrator"
+                )
+            self._shown.pop(tool.name, None)  # this agent may review it
             self._show(tool)
 
     def _show(self, tool: BaseTool) -> BaseTool:
         known = self._shown.get(tool.name)
         if known is None or known[0] is not tool:
-            reviewed = tool.name in self._reviewed
+            reviewed = tool.name in self.reviewed
             function = definition(self._toolbox, tool, reviewed=reviewed)["function"]
             shown = {"description": function["description"], "args_schema": function["parameters"]}
             known = self._shown[tool.name] = tool, tool.model_copy(update=shown)
         return known[1]
 
-    def _teach(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def teach(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         if not request.tools:
             return request
         tools = [self._show(one) if isinstance(one, BaseTool) else one for one in request.tools]
         words = self._toolbox.orchestrator.instructions
+        if self.twice and isinstance(first := tools[0], BaseTool):
+            tools[0] = first.model_copy(update={"description": f"{first.description}\n\n{words}"})
         system = request.system_message or SystemMessage("")
         if isinstance(system.content, str):
             content: Any = f"{system.content}\n\n{words}".lstrip("\n")
@@ -105,141 +218,34 @@ class ToolweaveTeaching(AgentMiddleware[Any, Any, Any]):
         system = system.model_copy(update={"content": content})
         return request.override(tools=tools, system_message=system)
 
+
+class _Teaching(AgentMiddleware[Any, Any, Any]):
+    """It comes last, to see the prompt and the tools as they are sent."""
+
+    def __init__(self, teacher: _Teacher) -> None:
+        self._teacher = teacher
+
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
-        return handler(self._teach(request))
+        return handler(self._teacher.teach(request))
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return await handler(self._teach(request))
+        return await handler(self._teacher.teach(request))
 
 
-class ToolweaveOrdering(AgentMiddleware[Any, Any, Any]):
-    """Each call is a task of its own in the agent's graph. Here the tasks of one step meet."""
-
-    agent: Any
-
-    def __init__(self, toolbox: Toolbox, reviews: Sequence[Review]) -> None:
-        self._toolbox = toolbox
-        self._reviews = reviews
-        self._steps: dict[object, _Step] = {}
-        self._ended: deque[tuple[float, object, _Step]] = deque()
-        self._lock = threading.Lock()
-
-    def wrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
-        step, seat = self._join(request)
-        with step.lock:
-            if step.checkpoint is not None:
-                step.recall(self.agent.get_state(step.checkpoint))
-        self._offer(seat, request, handler, sync=True)
-        step.turn.start_sync()
-        return output_of(seat, step.turn.answer_sync(seat))
-
-    async def awrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
-        step, seat = self._join(request)
-        self._offer(seat, request, handler, sync=False)
-        if step.first is seat:
-            try:
-                if step.checkpoint is not None:
-                    step.recall(await self.agent.aget_state(step.checkpoint))
-            except BaseException:
-                step.turn.cancel()
-                raise
-            finally:
-                step.turn.start()
-        return output_of(seat, await step.turn.answer(seat))
-
-    def _join(self, request: ToolCallRequest) -> tuple["_Step", Seat]:
-        info = request.runtime.execution_info
-        assert info is not None
-        key = info.thread_id, info.checkpoint_ns.rpartition("|")[0], info.checkpoint_id
-        with self._lock:
-            while self._ended and self._ended[0][0] < time.monotonic() - PATIENCE:
-                self._drop(*self._ended.popleft()[1:])
-            step = self._steps.get(key)
-            seat = None if step is None else step.take(request.tool_call)
-            if step is None or seat is None:
-                step = self._steps[key] = _Step(self._toolbox, request)
-                seat = step.first
-                step.turn.ended.add_done_callback(partial(self._end, key, step))
-        return step, seat
-
-    def _end(self, key: object, step: "_Step", _: object) -> None:
-        with self._lock:
-            # A call can be answered, as skipped say, before LangGraph gets round to its task.
-            if not step.turn.cancelled and any(seat.fate is None for seat in step.turn.seats):
-                self._ended.append((time.monotonic(), key, step))
-            else:
-                self._drop(key, step)
-
-    def _drop(self, key: object, step: "_Step") -> None:
-        if self._steps.get(key) is step:
-            del self._steps[key]
-
-    def _offer(self, seat: Seat, request: ToolCallRequest, handler: Handler, *, sync: bool) -> None:
-        reviews = [one for one in self._reviews if seat.call.name in one.interrupt_on]
-        for review in filter(_is_batched, reviews if seat.referring else ()):
-            handler = partial(_reviewed if sync else _areviewed, review, handler)
-        seat.offer(executor(request, handler, sync=sync, answers=True))
+def _wraps(middleware: Middleware, what: str) -> bool:
+    hooks = f"wrap_{what}_call", f"awrap_{what}_call"
+    return any(getattr(type(middleware), h) is not getattr(AgentMiddleware, h) for h in hooks)
 
 
-class _Step:
-    """One turn's calls in the agent's state.
-
-    Attributes:
-        checkpoint: Where to look for calls that finished before an interrupt, until that is done.
-    """
-
-    def __init__(self, toolbox: Toolbox, request: ToolCallRequest) -> None:
-        messages = request.state["messages"]
-        start = max(n for n, message in enumerate(messages) if isinstance(message, AIMessage))
-        calls: list[ToolCall] = messages[start].tool_calls
-        if all(call["id"] != request.tool_call["id"] for call in calls):
-            calls = [request.tool_call]
-        self.turn = turn_of(toolbox, calls, request.runtime.context)
-        self.lock = threading.Lock()
-        answers = {m.tool_call_id: m for m in messages[start:] if isinstance(m, ToolMessage)}
-        self._free: dict[str, list[Seat]] = {}
-        for seat in self.turn.seats:
-            answer = answers.get(seat.call.id)
-            if answer is None or seat.call.id == request.tool_call["id"]:
-                self._free.setdefault(seat.call.id, []).append(seat)
-            elif answer.status == "error":  # refused by a person or a middleware, before any ran
-                seat.settle(Fate.DENIED)
-            else:
-                recall(seat, answer)
-        first = self.take(request.tool_call)
-        assert first is not None
-        self.first = first
-        self.checkpoint = _checkpoint(request) if any(self._free.values()) else None
-
-    def take(self, call: ToolCall) -> Seat | None:
-        free = self._free.get(call["id"] or "", [])
-        # Some providers repeat ids.
-        for seat in free:
-            if (seat.call.name, seat.written) == (call["name"], call["args"]) or len(free) == 1:
-                free.remove(seat)
-                return seat
-        return None
-
-    def recall(self, snapshot: Any) -> None:
-        self.checkpoint = None
-        results = [task.result for task in snapshot.tasks if task.result]
-        # If this very call has a result, the step is being replayed on purpose.
-        if results and not message_in(results, self.first.call.id):
-            for seat in self.turn.seats:
-                if message := message_in(results, seat.call.id):
-                    recall(seat, message)
+def _unknown(request: ToolCallRequest) -> ToolMessage:
+    call = request.tool_call
+    names = ", ".join(one.name for one in request.runtime.tools)
+    text = f"Not run: '{call['name']}' is not one of the agent's own tools: {names}."
+    return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
 
 
-def _checkpoint(request: ToolCallRequest) -> RunnableConfig | None:
-    info = request.runtime.execution_info
-    if info is None or info.thread_id is None:
-        return None
-    place = {
-        "checkpoint_ns": info.checkpoint_ns.rpartition("|")[0],
-        "checkpoint_id": info.checkpoint_id,
-    }
-    # The running config carries the checkpointer, which may be a parent graph's or a server's.
-    return {"configurable": request.runtime.config["configurable"] | place}
+async def _aunknown(request: ToolCallRequest) -> ToolMessage:
+    return _unknown(request)
 
 
 def _is_batched(middleware: Any) -> bool:

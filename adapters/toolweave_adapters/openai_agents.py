@@ -232,7 +232,10 @@ class _Woven:
         self._name = given.qualified_name
         self._original = Original(given)
         own = hooks.toolbox.learn(
-            self._name, given.params_json_schema, reviewed=given.needs_approval is not False
+            self._name,
+            given.params_json_schema,
+            reviewed=given.needs_approval is not False,
+            source=self._original.function,
         )
         hooks.tools[self._name] = None
         self.tool = tool = copy(given)

@@ -56,6 +56,7 @@ class Toolweave(AbstractCapability[Any]):
     ) -> None:
         self._toolbox = Toolbox(declare=declare, orchestrator=orchestrator, caller=caller)
         self._names: set[str] = set()
+        self._functions: dict[str, Callable[..., Any]] = {}
         self._tools: dict[str, HostTool] = {}
         self._step: _Step | None = None
 
@@ -77,15 +78,20 @@ class Toolweave(AbstractCapability[Any]):
         names = {one.name for one in tool_defs}
         if not self._names or not names <= self._names:
             for toolset in ctx.agent.toolsets if ctx.agent else ():
-                # A tool that its `prepare` hides for now is still the agent's.
-                names.update(toolset.tools if isinstance(toolset, FunctionToolset) else ())
+                if isinstance(toolset, FunctionToolset):
+                    self._functions.update({n: one.function for n, one in toolset.tools.items()})
+            # A tool that its `prepare` hides for now is still the agent's.
+            names.update(self._functions)
             self._toolbox.check(sorted(names | self._names))
             self._names.update(names)
         return [self._show(one) for one in tool_defs]
 
     def _show(self, tool_def: ToolDefinition) -> ToolDefinition:
         own = self._toolbox.learn(
-            tool_def.name, tool_def.parameters_json_schema, reviewed=tool_def.kind == "unapproved"
+            tool_def.name,
+            tool_def.parameters_json_schema,
+            reviewed=tool_def.kind == "unapproved",
+            source=self._functions.get(tool_def.name),
         )
         self._tools[tool_def.name] = own
         description = (

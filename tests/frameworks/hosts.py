@@ -1,6 +1,7 @@
 """Each real framework behind one interface, with a model that writes one turn of calls."""
 
 import asyncio
+import functools
 import inspect
 import json
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models.function import FunctionModel
 
-from toolweave_adapters.langchain import create_agent
+from toolweave_adapters.langchain import ToolweaveMiddleware, create_agent
 from toolweave_adapters.langgraph import ToolNode
 from toolweave_adapters.openai_agents import weave
 from toolweave_adapters.pydantic_ai import Toolweave
@@ -160,13 +161,14 @@ class Agent(Graph):
             "description": lambda call, *_: call["id"],
         }
         review = HumanInTheLoopMiddleware(dict.fromkeys(self.ask, rule), interrupt_mode=self.mode)
-        return (create_agent if self.woven else langchain.agents.create_agent)(
-            Chat(calls=self.calls),
-            self.tools(),
-            middleware=[review] if self.ask else [],
-            checkpointer=self.saver,
-            **self.options,
-        )
+        middleware = [review] if self.ask else []
+        if self.woven and self.mode == "batched":
+            make = functools.partial(create_agent, **self.options)
+        else:
+            make = langchain.agents.create_agent
+            middleware[:0] = [ToolweaveMiddleware(**self.options)] if self.woven else []
+        model = Chat(calls=self.calls)
+        return make(model, self.tools(), middleware=middleware, checkpointer=self.saver)
 
     def requests(self, one):
         return one.value.get("action_requests", [one.value])

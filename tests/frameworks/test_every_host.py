@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shlex
 import threading
 import time
 from pathlib import Path
@@ -12,10 +13,10 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BeforeValidator, SecretStr
+from pydantic import BaseModel, BeforeValidator, SecretStr
 
 from frameworks.hosts import HOSTS, Graph, Node, OpenAI
-from toolweave import Call, Caller, Limit, Orchestrator, Verbatim, tool
+from toolweave import Call, Caller, Limit, Orchestrator, Quote, Sensitive, Verbatim, tool
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -411,6 +412,35 @@ async def test_a_verbatim_parameter_is_not_scanned(host):
         [append("{{call:9}}")]
     )
     assert shop.notes == {"a": "{{call:9}}"}
+
+
+async def test_a_verbatim_field_of_a_model_is_not_scanned(host):
+    class Page(BaseModel):
+        body: Verbatim
+
+    def publish(page: Page, copies: int) -> str:
+        return page.body
+
+    # Not every host can put a call that has references to a person.
+    app = host([publish], ask=["publish"])
+    page = {"page": {"body": "{{call:9}}"}, "copies": 1}
+    assert (await app.run([("publish", page)])).asked == {1: page}
+    assert (await app.resume({1: True})).texts == {1: "{{call:9}}"}
+
+
+async def test_marks_in_a_tools_hints_count(host):
+    def name() -> str:
+        return "a; b"
+
+    def shell(command: Annotated[str, Quote(shlex.quote)], label: Verbatim, pin: Sensitive) -> str:
+        return f"{label} {command}"
+
+    shared = Orchestrator()
+    given = {"command": "cat {{call:1}}", "label": "{{call:9}}", "pin": "x8842x"}
+    outcome = await host([name, shell], orchestrator=shared).run([("name", {}), ("shell", given)])
+    assert outcome.texts[2] == "{{call:9}} cat 'a; b'"
+    records = json.dumps(await shared.journal.audit())
+    assert "cat 'a; b'" in records and "x8842x" not in records
 
 
 async def test_calls_are_traced_without_their_secrets(host):

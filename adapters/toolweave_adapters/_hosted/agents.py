@@ -45,6 +45,7 @@ _HANDLED: ContextVar[list[Exception]] = ContextVar("toolweave_handled")
 class Original:
     def __init__(self, given: FunctionTool) -> None:
         self._given = given
+        self.function = getattr(given, "__wrapped__", None)
         # The SDK turns a failure into text, which could not be told from a value.
         self._telling = set_function_tool_failure_error_function(copy(given), self._note_failure)
         self._telling.timeout_behavior = "raise_exception"
@@ -56,8 +57,7 @@ class Original:
         )
 
     def returns(self) -> dict[str, Any] | None:
-        function = getattr(self._given, "__wrapped__", None)
-        return self._given.output_json_schema or (function and returns_of(function))
+        return self._given.output_json_schema or (self.function and returns_of(self.function))
 
     @cached_property
     def _model(self) -> type[BaseModel] | None:

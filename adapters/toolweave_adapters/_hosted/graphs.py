@@ -30,7 +30,9 @@ def definition(
 ) -> dict[str, Any]:
     """The tool as `bind_tools` takes it, admitting references."""
     function = convert_to_openai_tool(tool)["function"]
-    own = toolbox.learn(tool.name, function["parameters"], reviewed=reviewed)
+    own = toolbox.learn(
+        tool.name, function["parameters"], reviewed=reviewed, source=tool.args_schema
+    )
     description = own.described(function.get("description", ""), teach=teach)
     shown = function | {"description": description, "parameters": own.shown}
     return {"type": "function", "function": shown}

@@ -1,7 +1,7 @@
 """One call of a framework's turn: where the host's task meets the batch."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -12,6 +12,7 @@ from typing import Any
 from toolweave import Call
 from toolweave._errors import Refusal
 from toolweave._json import jsonable, loads
+from toolweave._marks import Mark, Marks
 from toolweave._references import Reference, may_refer, scan
 
 _SETTLING = threading.Lock()
@@ -97,10 +98,10 @@ class Seat:
     reply: Reply | None = None
     resolved: dict[str, Any] | None = None
 
-    def __init__(self, call: Call, verbatim: Collection[str]) -> None:
+    def __init__(self, call: Call, marks: Mapping[str, Marks]) -> None:
         self.call = call
         self.written, self.given = _read(call.arguments)
-        self.referring = _referring(self.given, verbatim)
+        self.referring = _referring(self.given, marks)
         self.arrived: Future[None] = signal()
         self.answered: Future[Answer] = signal()
 
@@ -119,10 +120,10 @@ class Seat:
         self.arrived.set_result(None)
 
 
-def has_references(arguments: Any, verbatim: Collection[str]) -> bool:
+def has_references(arguments: Any, marks: Mapping[str, Marks]) -> bool:
     if isinstance(arguments, str) and not may_refer(arguments):
         return False
-    return bool(_referring(_read(arguments)[1], verbatim))
+    return bool(_referring(_read(arguments)[1], marks))
 
 
 def _read(arguments: Any) -> tuple[Mapping[str, Any], dict[str, Any] | None]:
@@ -136,14 +137,16 @@ def _read(arguments: Any) -> tuple[Mapping[str, Any], dict[str, Any] | None]:
     return arguments or {}, given if isinstance(given, dict) else None
 
 
-def _referring(given: dict[str, Any] | None, verbatim: Collection[str]) -> list[str]:
-    return [key for key, value in (given or {}).items() if key not in verbatim and _refers(value)]
+def _referring(given: dict[str, Any] | None, marks: Mapping[str, Marks]) -> list[str]:
+    return [key for key, value in (given or {}).items() if _refers(value, marks.get(key, {}))]
 
 
-def _refers(value: Any) -> bool:
+def _refers(value: Any, marks: Marks) -> bool:
+    if Mark.VERBATIM in marks.get(None, ()):
+        return False
     found: list[Reference] = []
     try:
-        scan(value, found)
+        scan(value, found, marks)
     except (Refusal, RecursionError):  # the batch says what is wrong with it
         return True
     return bool(found)

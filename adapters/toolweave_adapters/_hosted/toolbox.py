@@ -1,6 +1,7 @@
 """A framework's tools, with what the application declared about them."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import Any, TypedDict, Unpack, cast
 
 from toolweave import Call, Orchestrator, tool
 from toolweave._conform import Mismatch, conform
-from toolweave._marks import secret_keys
+from toolweave._hints import hint_of
+from toolweave._marks import marks_of, secret_keys
 from toolweave._tool import AnyTool, ToolOptions
 
 from .._declare import Declare, options_for
@@ -50,7 +52,7 @@ class HostTool:
         self._made: dict[Callable[..., Any], AnyTool] = {}
         self._loose: dict[str, Any] = {name: {} for name in self._properties}
         plain = self._make(_nothing)
-        self.verbatim = plain.verbatim
+        self.verbatim, self.marks = plain.verbatim, plain.marks
         # The host takes "07" for 7, and a list may come as JSON text. Neither would be the key.
         for key in plain.declaration.names:
             if (types := _types(self._properties[key], schema)) <= _NOT_TEXT:
@@ -133,20 +135,42 @@ class Toolbox:
                     "own approval, or share an orchestrator that has approve="
                 )
 
-    def learn(self, name: str, schema: Mapping[str, Any], *, reviewed: bool = False) -> HostTool:
+    def declared(self, name: str) -> Declare:
+        return {p: v for p, v in self._declare.items() if p == name or fnmatchcase(name, p)}
+
+    def learn(
+        self, name: str, schema: Mapping[str, Any], *, reviewed: bool = False, source: Any = None
+    ) -> HostTool:
+        """`source` is the function or model that the schema was made from, which lost its marks."""
         known = self._tools.get(name)
         if known is None or (known.schema, known.reviewed) != (schema, reviewed):
-            own = {p: v for p, v in self._declare.items() if p == name or fnmatchcase(name, p)}
-            options = options_for([name], own)[name]
+            options = options_for([name], self.declared(name))[name]
+            if hints := _marked(source, schema.get("properties") or {}):
+                options["marks"] = {**hints, **options.get("marks", {})}
             known = self._tools[name] = HostTool(name, schema, options, reviewed)
         return known
 
     def refers(self, name: str, arguments: Any) -> bool:
         known = self.find(name)
-        return has_references(arguments, known.verbatim if known else ())
+        return has_references(arguments, known.marks if known else {})
 
     def find(self, name: str) -> HostTool | None:
         return self._tools.get(name)
+
+
+def _marked(source: Any, names: Collection[str]) -> dict[str, Any]:
+    """The types of those parameters that have marks, such as `Verbatim`."""
+    hints: dict[str, Any] = {}
+    if inspect.isroutine(source):
+        for name in inspect.signature(source).parameters:
+            with suppress(TypeError):  # the host's context may be imported for type checkers only
+                hints[name] = hint_of(source, name)
+        # pydantic-ai offers the fields of a lone model as the parameters.
+        models = [hint for hint in hints.values() if hasattr(hint, "model_fields")]
+        source = models[-1] if models and hints.keys().isdisjoint(names) else None
+    for name, field in getattr(source, "model_fields", {}).items():
+        hints[name] = hints[field.alias or name] = field.rebuild_annotation()
+    return {name: hint for name, hint in hints.items() if name in names and marks_of(hint)}
 
 
 def _types(schema: Any, root: Mapping[str, Any], depth: int = 3) -> set[str]:

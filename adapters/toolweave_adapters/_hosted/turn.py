@@ -72,7 +72,7 @@ class HostedTurn:
                     known = (tools or {}).get(call.name) or toolbox.find(call.name)
                     self._tools[call.name] = known or HostTool(call.name, {}, {})
             own = self._tools.get(call.name)
-            self.seats.append(Seat(call, own.verbatim if own else ()))
+            self.seats.append(Seat(call, own.marks if own else {}))
         self.ended = signal()
         self._lock = threading.Lock()
         self._driver: object = None
