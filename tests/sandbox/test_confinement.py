@@ -151,6 +151,22 @@ def test_an_option_that_would_mislead_is_refused(options):
         Sandbox(**options)
 
 
+@pytest.mark.parametrize(("name", "value"), [("memory", "lots"), ("env", {"DEBUG": 1})])
+def test_a_malformed_option_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name}"):
+        Sandbox(**{name: value})
+
+
+def unsendable() -> object:
+    return object()
+
+
+async def test_a_call_whose_value_is_not_json_is_known_to_have_run(run):
+    [result] = await run(unsendable, Sandbox(), {})
+    assert result.error.message.startswith("It ran, but")
+    assert result.error.suggestion == "Do not call it again."
+
+
 @pytest.mark.parametrize("grant", [(), ROOT])
 async def test_a_shell_and_its_scratch_folder_work_and_pythons_own_files_are_safe(run, grant):
     command = f"echo hi > $TMPDIR/a && cat $TMPDIR/a; test -w {sys.prefix}/lib || echo read-only"

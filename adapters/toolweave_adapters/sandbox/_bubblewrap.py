@@ -61,11 +61,12 @@ class Sandbox(Runner):
             raise TypeError(f"network is True or False, not {network!r}: hosts cannot be chosen.")
         self._network = network
         self._environment = dict(env or {})
+        for name, value in self._environment.items():
+            if not isinstance(value, str | os.PathLike):
+                raise TypeError(f"env[{name!r}] must be text, not {type(value).__name__}.")
         self._limits = {"RLIMIT_CORE": 0}
         if memory is not None:
-            self._limits["RLIMIT_AS"] = size = int(TypeAdapter(ByteSize).validate_python(memory))
-            if size < 32 * 2**20:
-                raise ValueError(f'memory={memory!r} is too few bytes for Python; try "512MiB".')
+            self._limits["RLIMIT_AS"] = _size(memory)
         if cpu is not None:
             if not 0 < cpu < math.inf:
                 raise ValueError(f"cpu is a positive number of seconds, not {cpu!r}.")
@@ -203,6 +204,16 @@ class _Confined(Process):
 
 def _inside(path: Path, folders: Container[Path]) -> bool:
     return any(parent in folders for parent in path.parents)
+
+
+def _size(memory: int | str) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(memory))
+    except ValueError:
+        raise ValueError(f'memory is bytes or text such as "512MiB", not {memory!r}.') from None
+    if size < 32 * 2**20:
+        raise ValueError(f'memory={memory!r} is too few bytes for Python; try "512MiB".')
+    return size
 
 
 def _paths(given: Paths) -> list[Path]:

@@ -142,13 +142,19 @@ def answer(request: dict[str, Any]) -> bytes:
         except BaseException as error:
             reply = {"error": {"message": f"{type(error).__name__}: {error}"}}
         return json.dumps(reply).encode()
+    ran = False
     try:
-        return encode({"value": call(request)})
+        value = call(request)
+        ran = True
+        return encode({"value": value})
     except MemoryError:
         # Described after the handler, whose traceback still holds whatever filled the memory.
         reply = {"message": "MemoryError: the tool ran out of memory."}
     except BaseException as error:
         reply = describe(error)
+    if ran:  # or the model would take a finished write for one that failed
+        message = f"It ran, but its value cannot be sent as JSON: {reply['message']}"
+        reply = {"message": message, "suggestion": "Do not call it again."}
     return json.dumps({"error": reply}).encode()
 
 
