@@ -4,7 +4,7 @@ Both are JSON Lines, whatever their suffix, and are joined by `id`.
 """
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -104,15 +104,6 @@ class _Conversation(_Line):
 def read_questions(file: str | Path) -> dict[str, Question]:
     """A file's questions by id, in the order written."""
     return read_by_id(file, question)
-
-
-def read_answers(file: str | Path, functions: Sequence[Function] = ()) -> dict[str, Answer]:
-    """A `possible_answer` file's answers by id.
-
-    Multi-turn answers are written as Python calls; `functions` names their positional arguments.
-    """
-    parameters = {each.name: list(each.schema.get("properties", ())) for each in functions}
-    return read_by_id(file, lambda record: answer(record, parameters))
 
 
 def read_functions(file: str | Path) -> list[Function]:

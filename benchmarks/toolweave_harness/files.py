@@ -68,7 +68,7 @@ def read_json(file: str | Path) -> Any:
     text = read_text(file)
     if not text.strip():
         raise InputError("is empty; expected JSON", file=file)
-    return _decode(text, file, None)
+    return decode(text, file, None)
 
 
 def read_json_lines(file: str | Path) -> Iterator[Record]:
@@ -79,10 +79,10 @@ def read_json_lines(file: str | Path) -> Iterator[Record]:
             cause = "expected JSON Lines, one whole value on each line (`jq -c` writes that)"
             raise InputError(cause, file=file, line=line)
         if text.strip():
-            yield Record(_decode(text, file, line), file, line)
+            yield Record(decode(text, file, line), file, line)
 
 
-def _decode(text: str, file: str | Path, line: int | None) -> Any:
+def decode(text: str, file: str | Path, line: int | None) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:

@@ -17,7 +17,7 @@ from pydantic import BaseModel, JsonValue
 from toolweave import Call
 from toolweave_harness import bfcl
 from toolweave_harness.bfcl import Function
-from toolweave_harness.files import InputError, Record, _decode, read_json_lines, read_text
+from toolweave_harness.files import InputError, Record, decode, read_json_lines, read_text
 from toolweave_harness.stand_ins import stand_ins as stand_ins
 
 File = str | Path
@@ -70,14 +70,6 @@ def read_bfcl(answers: File, questions: File | None = None) -> list[ImportedPlan
     return _bfcl(list(read_json_lines(answers)), questions)
 
 
-def read_llmcompiler(file: File, specs: File | None = None) -> list[ImportedPlan]:
-    """Plans such as `2. search("$1")`, each ending at `join()`.
-
-    Positional arguments take their names from `specs`, or else are `arg1`, `arg2` and so on.
-    """
-    return _llmcompiler(read_text(file), file, read_specs(specs) if specs else [])
-
-
 def read_specs(file: File) -> list[Function]:
     """The tools in a NESTFUL spec file."""
     return [record.parse(_Spec).convert() for record in _records(read_text(file), file)]
@@ -87,7 +79,7 @@ def _records(text: str, file: File) -> list[Record]:
     """The values of a JSON list, or JSON values one after another, each with its line."""
     listed = text.lstrip().startswith("[")
     if listed:
-        _decode(text, file, None)  # so that a fault between the values is named too
+        decode(text, file, None)  # so that a fault between the values is named too
     records: list[Record] = []
     at, line = text.index("[") + 1 if listed else 0, 1
     counted = 0
@@ -100,8 +92,8 @@ def _records(text: str, file: File) -> list[Record]:
             cause = f"not valid JSON: {error.msg} (column {error.colno})"
             raise InputError(cause, file=file, line=error.lineno) from None
         except (ValueError, RecursionError):
-            at = len(text)  # `_decode` names the fault
-        records.append(Record(_decode(text[counted:at], file, line), file, line))
+            at = len(text)  # `decode` names the fault
+        records.append(Record(decode(text[counted:at], file, line), file, line))
     if not records:
         raise InputError("holds no plans or tools", file=file)
     return records

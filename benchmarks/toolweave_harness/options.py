@@ -1,4 +1,4 @@
-"""Arguments and options that `plan` and `run` share."""
+"""Arguments and options that several commands share."""
 
 from typing import Annotated
 
@@ -18,4 +18,8 @@ McpOption = Annotated[
 ]
 CallerOption = Annotated[
     str | None, typer.Option("--caller", metavar="ID", help="Who asks, for keys, limits and audit.")
+]
+ScopeOption = Annotated[
+    list[str] | None,
+    typer.Option("--scope", metavar="NAME", help="Grant the caller a scope. Repeatable."),
 ]

@@ -42,12 +42,15 @@ class SavedTurn:
 
 
 def read_turn(file: str) -> SavedTurn:
+    return as_turn(read_json(file), file)
+
+
+def as_turn(saved: Any, where: str) -> SavedTurn:
     """A plain list of calls is taken as a Chat Completions message, and so is answered as one."""
-    saved = read_json(file)
     if (adapter := detect(saved)) is None:
-        saved = _as_message(saved, file)
+        saved = _as_message(saved, where)
         adapter = detect(saved) or OpenAIChat
-    return SavedTurn(file, adapter, saved)
+    return SavedTurn(where, adapter, saved)
 
 
 def _as_message(saved: Any, file: str) -> dict[str, Any]:

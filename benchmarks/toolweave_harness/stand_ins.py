@@ -43,7 +43,7 @@ def stand_ins(
     functions = {call.name: Function(call.name, "", _ANYTHING) for call in plan.calls}
     functions |= {function.name: function for function in plan.functions}
     needed: dict[str, dict[Path, Mapping[str, Any]]] = {name: {} for name in functions}
-    for name, path, wanted in _uses(plan, functions):
+    for name, path, wanted in referenced_paths(plan, functions):
         needed[name][path] = needed[name].get(path) or wanted
 
     def make(function: Function) -> AnyTool:
@@ -77,7 +77,7 @@ def value_of(
     return value
 
 
-def _uses(
+def referenced_paths(
     plan: "ImportedPlan", functions: Mapping[str, Function]
 ) -> Iterator[tuple[str, Path, Mapping[str, Any]]]:
     """For each reference: the tool that it names, its path, and the schema of where it stands."""

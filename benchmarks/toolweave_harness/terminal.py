@@ -4,6 +4,7 @@ The consoles read no markup, so a style is given with `text(..., style)`. Result
 output, and questions, progress and notes to standard error.
 """
 
+import io
 import json
 import re
 import sys
@@ -22,6 +23,9 @@ _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]+")
 def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
+    # A character that the locale lacks is spelt out, as Python does on standard error.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 

@@ -143,3 +143,11 @@ def test_batches_without_their_tools_get_advice(batches, cli):
     assert "add --tools" in cli("batches.jsonl").stderr
     batches([call("other")])
     assert "calls none of the tools" in cli(*OWN).stderr
+
+
+def test_the_file_that_run_takes_is_one_batch(batches, bench, cli, tmp_path):
+    saved = json.dumps(EDITS, indent=2)
+    (tmp_path / "batches.jsonl").write_text(saved, encoding="utf-8-sig", newline="\r\n")
+    assert bench(*OWN, "--only", "none")["graph"]["execution"]["calls"] == 3
+    (tmp_path / "batches.jsonl").write_text(saved.replace('"b"', "b"))
+    assert "batches.jsonl, line 11: not valid JSON" in cli(*OWN).output

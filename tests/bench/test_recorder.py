@@ -6,8 +6,9 @@ import threading
 from typing import Annotated
 
 import pytest
+from pydantic import BaseModel
 
-from toolweave import Call, Limit, Orchestrator, Sensitive, tool
+from toolweave import Call, Limit, Orchestrator, Sensitive, Verbatim, tool
 from toolweave_harness import recorder
 from toolweave_harness.recorder import record
 
@@ -135,3 +136,18 @@ def test_one_line_is_enough_through_a_fork_and_an_exit(tmp_path):
     file = tmp_path / "r.jsonl"
     subprocess.run([sys.executable, "-c", PROGRAM, file], check=True, timeout=60)
     assert len(lines(file)) == 401
+
+
+def test_a_verbatim_field_is_no_reference(tmp_path):
+    class Page(BaseModel):
+        title: str
+        body: Verbatim
+
+    @tool(reads=[])
+    async def preview(page: Page) -> None: ...
+
+    host = Orchestrator([greet, preview])
+    page = {"title": "{{call:1}}", "body": "{{call:9}}"}
+    with record(host, file := tmp_path / "r.jsonl"):
+        host.run_sync([CALLS[0], Call("", "preview", {"page": page})])
+    assert lines(file)[0]["steps"][1]["referenced"] == {"page": [0]}

@@ -1,17 +1,14 @@
 import asyncio
 import html
-import os
 import re
 import subprocess
 import sys
-import threading
 from base64 import b64decode
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from collector import collecting, environment
 from toolweave import Call, Limit, Orchestrator, tool
 
 NAME = '"onload="x[/b]$\\frac{$&lt;\x1b[31m\u202e名'
@@ -83,28 +80,16 @@ def test_the_terminal_report_labels_simulated_latency_and_the_wrong_outcome(cli)
 
 
 def test_trace_sends_the_graph_and_prints_its_link():
-    spans = []
-
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
-                spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
+    with collecting() as collector:
         arguments = ["bench", "diamond", "--batches", "2", "--clock", "virtual", "--trace"]
         done = subprocess.run(
             [sys.executable, "-m", "toolweave_harness", *arguments],
-            env=os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": address},
+            env=environment(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url),
             capture_output=True,
             text=True,
             check=True,
         )
-        server.shutdown()
+    spans = collector.spans
     (trace,) = {span.trace_id.hex() for span in spans}
     assert f"/trace/{trace}" in done.stderr
     assert sum(span.name.startswith("execute_tool") for span in spans) == 12

@@ -49,3 +49,10 @@ def test_every_recorded_response_is_recognised(toolweave, shared_data):
 
 def calls_of(file):
     return file.with_suffix(".expected.json")
+
+
+def test_an_ascii_locale_spells_out_other_characters(process):
+    turn = [{"name": "größe", "arguments": {}}]
+    done = process("plan", "-", "--tools", "desk", turn=turn, PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stderr
+    assert "gr\\xf6\\xdfe" in done.stdout

@@ -7,6 +7,11 @@ from toolweave_harness import bfcl
 from toolweave_harness.files import InputError
 
 
+def answers_in(file, functions=()):
+    parameters = {each.name: list(each.schema["properties"]) for each in functions}
+    return bfcl.read_by_id(file, lambda record: bfcl.answer(record, parameters))
+
+
 def test_the_dialect_changes_but_properties_with_its_words_as_names_do_not():
     schema = {
         "type": "dict",
@@ -39,10 +44,10 @@ def test_conversations_name_their_positional_arguments(shared_data):
     docs = (shared_data / "bfcl/multi_turn_func_doc").iterdir()
     functions = [function for doc in docs for function in bfcl.read_functions(doc)]
     file = shared_data / "bfcl/possible_answer/BFCL_v4_multi_turn_base.json"
-    [call] = bfcl.read_answers(file, functions)["multi_turn_base_0"].turns[2]
+    [call] = answers_in(file, functions)["multi_turn_base_0"].turns[2]
     assert (call.name, list(call.arguments)) == ("sort", ["file_name"])
     with pytest.raises(InputError, match=r"line 1: .* needs the schema of sort"):
-        bfcl.read_answers(file)
+        answers_in(file)
 
 
 def test_gold_arguments_are_the_first_accepted_at_every_depth(tmp_path):
@@ -50,7 +55,7 @@ def test_gold_arguments_are_the_first_accepted_at_every_depth(tmp_path):
     line = json.dumps({"id": "q", "ground_truth": [{"f": accepted}]})
     file = tmp_path / "answers.json"
     file.write_text(line)
-    assert bfcl.read_answers(file)["q"].turns[0][0].arguments == {"a": 1, "c": [{"d": "x"}]}
+    assert answers_in(file)["q"].turns[0][0].arguments == {"a": 1, "c": [{"d": "x"}]}
     file.write_text(f"{line}\n{line}")
     with pytest.raises(InputError, match="line 2: the id 'q' is already on line 1"):
-        bfcl.read_answers(file)
+        answers_in(file)

@@ -180,7 +180,7 @@ def _referenced(run: Run, job: Job, indexes: dict[Job, int]) -> dict[str, tuple[
     for name, value in parse_arguments(job.text, run.host.sizes, False).items():
         found: list[Reference] = []
         if name in job.tool.parameters and name not in job.tool.verbatim:
-            scan(value, found)
+            scan(value, found, job.tool.marks.get(name))
         if found:
             referenced[name] = tuple(sorted({targets[one.text] for one in found}))
     return referenced

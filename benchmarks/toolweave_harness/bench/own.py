@@ -16,7 +16,7 @@ from toolweave._tool import AnyTool
 from toolweave_harness.bfcl import Function
 from toolweave_harness.files import InputError
 from toolweave_harness.importers import ImportedPlan
-from toolweave_harness.stand_ins import _uses, value_of
+from toolweave_harness.stand_ins import referenced_paths, value_of
 
 from .stage import Stage
 
@@ -95,7 +95,7 @@ def _referenced_parts(batches: list[list[Call]], host: Orchestrator) -> dict[str
     needed: dict[str, dict[Any, Any]] = {}
     for batch in batches:
         calls = [Call(call.id, call.name, _fields(call, host)) for call in batch]
-        for name, path, schema in _uses(ImportedPlan("", "", calls), functions):
+        for name, path, schema in referenced_paths(ImportedPlan("", "", calls), functions):
             needed.setdefault(name, {})[path] = schema
     return needed
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from html import escape
 
 from toolweave._errors import listing, shorten
+from toolweave_harness.display import Table
 from toolweave_harness.terminal import printable
 
 from . import charts
 from .capture import busy
 from .measure import Example, Report
-from .tables import Table, duration, heading, notes, tables
+from .tables import duration, heading, notes, tables
 
 _HEAD = """<!doctype html>
 <html lang="en">

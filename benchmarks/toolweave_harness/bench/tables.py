@@ -1,26 +1,15 @@
 """The report in words and tables, which the terminal and the page both show."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from toolweave._errors import listing
-from toolweave_harness.evaluation.report import _percent
+from toolweave_harness.display import NO_DATA, Table, percent, show
 from toolweave_harness.terminal import console, text
 
 from .strategies import GRAPH
 
-NO_DATA = "no data"
 Data = Mapping[str, Any]
-
-
-class Table(NamedTuple):
-    """`numeric` columns are set to the right, and the `strong` row stands out."""
-
-    title: str
-    head: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    numeric: Sequence[int] = ()
-    strong: int | None = None
 
 
 def duration(seconds: float | None) -> str:
@@ -31,10 +20,6 @@ def duration(seconds: float | None) -> str:
     return (
         f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{1 if seconds < 0.1 else 0}f} ms"
     )
-
-
-def _share(value: float | None) -> str:
-    return NO_DATA if value is None else _percent(value)
 
 
 def _change(value: float | None) -> str:
@@ -94,7 +79,7 @@ def _waits(data: Data) -> Iterator[Table]:
 
 def execution(metrics: Data, title: str) -> Table:
     rates = ("success_rate", "retry_rate", "recovery_rate", "permission_denial_rate")
-    rows = [[name.replace("_", " "), _share(metrics[name])] for name in rates]
+    rows = [[name.replace("_", " "), percent(metrics[name])] for name in rates]
     latency = metrics["latency"] or {}
     rows.append(["latency", ", ".join(f"{p} {duration(s)}" for p, s in latency.items()) or NO_DATA])
     if errors := metrics["errors"]:
@@ -108,7 +93,7 @@ def _what_ifs(answers: Sequence[Data]) -> Table:
             one["label"],
             *(duration(one[name]) for name in ("p50", "p95", "p99")),
             _rate(one["throughput"]),
-            _share(one["execution"]["success_rate"]),
+            percent(one["execution"]["success_rate"]),
             _change(one["change"]),
         ]
         for one in answers
@@ -130,7 +115,7 @@ def _comparison(comparison: Data) -> Table:
     def shown(figure: str, value: Any) -> str:
         if figure == "equals_serial":
             return {True: "yes", False: "no", None: NO_DATA}[value]
-        return _share(value) if figure == "success_rate" else duration(value)
+        return percent(value) if figure == "success_rate" else duration(value)
 
     rows = [
         [
@@ -183,20 +168,6 @@ def notes(data: Data) -> Iterator[str]:
         yield "Raced: batches in which conflicting calls overlapped or changed places."
     if any(one["waits"] is None for one in data["strategies"]):
         yield "Peers have no references, so they take extra turns. No model time is counted."
-
-
-def show(table: Table) -> None:
-    from rich import box
-    from rich.table import Table as Grid
-
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for number, name in enumerate(table.head):
-        right = number in table.numeric
-        grid.add_column(name, justify="right" if right else "left", no_wrap=right, overflow="fold")
-    for number, row in enumerate(table.rows):
-        cells = [text(cell, "red" if cell.startswith(("NO:", "WORSE")) else "") for cell in row]
-        grid.add_row(*cells, style="bold" if number == table.strong else "")
-    console().print(text(f"\n{table.title}", "bold", lines=True), grid, sep="\n")
 
 
 def show_report(data: Data) -> None:

@@ -1,19 +1,18 @@
 """What `toolweave bench` can run, and how each kind is read."""
 
 import asyncio
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Literal
 
-from toolweave import Call, Orchestrator
+from toolweave import Orchestrator
 from toolweave._errors import listing
-from toolweave_adapters import OpenAIChat
-from toolweave_adapters._formats import detect
-from toolweave_harness.files import InputError, Record, read_json_lines, read_text
+from toolweave_harness.files import InputError, read_json_lines, read_text
 from toolweave_harness.importers import ImportedPlan, read_plans, stand_ins
-from toolweave_harness.saved import SavedTurn, _as_message
+from toolweave_harness.saved import SavedTurn, as_turn, read_turn
 
 from .capture import Capture
 from .clock import VirtualLoop
@@ -124,7 +123,7 @@ async def _outline(plan: ImportedPlan) -> list[Batch]:
 
 
 def _own(file: Path, setup: Setup, count: int | None, latency: float) -> Workload:
-    batches = [_calls(record, setup.host) for record in read_json_lines(file)][:count]
+    batches = [turn.calls(setup.host) for turn in _turns(file)][:count]
     if not batches:
         raise InputError("holds no batches", file=file)
     called = {call.name for batch in batches for call in batch}
@@ -136,9 +135,11 @@ def _own(file: Path, setup: Setup, count: int | None, latency: float) -> Workloa
     )
 
 
-def _calls(record: Record, host: Orchestrator) -> list[Call]:
-    """A line holds whatever `toolweave run` takes as a file."""
-    where, source = f"{record.file}, line {record.line}", record.value
-    if detect(source) is None:
-        source = _as_message(source, where)
-    return SavedTurn(where, detect(source) or OpenAIChat, source).calls(host)
+def _turns(file: Path) -> list[SavedTurn]:
+    """The one turn that `toolweave run` would take, or one on each line."""
+    text = read_text(file).strip()
+    try:
+        json.loads(text.partition("\n")[0] or "[]")
+    except (ValueError, RecursionError):  # the first line is no whole value
+        return [read_turn(str(file))]
+    return [as_turn(one.value, f"{file}, line {one.line}") for one in read_json_lines(file)]

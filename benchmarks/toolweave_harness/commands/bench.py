@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from toolweave_harness.display import progress, show
 from toolweave_harness.files import InputError
 from toolweave_harness.loading import ToolsOption, load_object, load_orchestrator
-from toolweave_harness.options import CallerOption
+from toolweave_harness.options import CallerOption, ScopeOption
 from toolweave_harness.terminal import note, print_json, to_json
 from toolweave_harness.tracing import TraceOption, traced
 
@@ -87,9 +88,7 @@ def command(
     reset: Annotated[str | None, _object("A function to call before each trial.")] = None,
     state: Annotated[str | None, _object("A function that describes the tools' data.")] = None,
     caller: CallerOption = None,
-    scope: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Grant the caller a scope. Repeatable.")
-    ] = None,
+    scope: ScopeOption = None,
     deps: Annotated[str | None, _object("The deps of each batch.")] = None,
     journal: Annotated[
         str | None,
@@ -115,7 +114,6 @@ def command(
     from toolweave_harness.bench import compare as comparing
     from toolweave_harness.bench import tables, workloads
     from toolweave_harness.bench.measure import Bench, Settings
-    from toolweave_harness.evaluation.report import progress
 
     if not 0 <= latency <= 3600:
         raise InputError("--latency takes seconds, from 0 to 3600")
@@ -173,7 +171,7 @@ def _show_journal(source: str, as_json: bool) -> None:
     if as_json:
         print_json(metrics)
     else:
-        tables.show(tables.execution(metrics, "Writes and refusals in the journal"))
+        show(tables.execution(metrics, "Writes and refusals in the journal"))
 
 
 def _setup(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from toolweave_harness.display import progress
 from toolweave_harness.files import InputError
 from toolweave_harness.loading import ToolsOption, load_orchestrator
 from toolweave_harness.terminal import note, print_json
@@ -129,7 +130,6 @@ def _ask(questions: "list[Question]", endpoint: "Endpoint", file: Path) -> dict[
     import anyio
 
     from toolweave_harness.evaluation.live import collect
-    from toolweave_harness.evaluation.report import progress
 
     note(f"Saving predictions in {file}")
     with progress("Questions", len(questions)) as advance:
@@ -139,7 +139,6 @@ def _ask(questions: "list[Question]", endpoint: "Endpoint", file: Path) -> dict[
 def _play(endpoint: "Endpoint | None") -> "list[Outcome]":
     import anyio
 
-    from toolweave_harness.evaluation.report import progress
     from toolweave_harness.evaluation.safety import play_live, play_scripts
     from toolweave_harness.evaluation.scenarios import SCENARIOS
 

@@ -9,7 +9,7 @@ import typer
 
 from ..files import InputError
 from ..loading import ToolsOption
-from ..options import FILE_HELP, CallerOption, McpOption
+from ..options import FILE_HELP, CallerOption, McpOption, ScopeOption
 from ..terminal import note, print_json, printable
 from ..tracing import TraceOption, traced
 
@@ -40,9 +40,7 @@ def command(
         typer.Option(metavar="TEXT", help="A second run with this key repeats no call."),
     ] = None,
     caller: CallerOption = None,
-    scope: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Grant the caller a scope. Repeatable.")
-    ] = None,
+    scope: ScopeOption = None,
     timeout: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="Cancel what has not finished by then."),

@@ -7,16 +7,14 @@ import typer
 
 from ..files import InputError
 from ..loading import ToolsOption, load_orchestrator
-from ..options import CallerOption, McpOption
+from ..options import CallerOption, McpOption, ScopeOption
 
 
 def command(
     tools: ToolsOption = None,
     mcp: McpOption = None,
     caller: CallerOption = None,
-    scope: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Grant the caller a scope. Repeatable.")
-    ] = None,
+    scope: ScopeOption = None,
     approval_timeout: Annotated[
         float,
         typer.Option(metavar="SECONDS", help="Deny a call whose approval takes longer than this."),

@@ -1,13 +1,12 @@
 """What `toolweave eval` found, as JSON and for a terminal."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from toolweave_harness.display import Table, percent, show
 from toolweave_harness.evaluation.scoring import Mark, Outcome, Share, call_metrics, safety_metrics
-from toolweave_harness.terminal import console, note, text
+from toolweave_harness.terminal import console, text
 
 SHOWN = 10
 """How many wrong answers, and reasons for having none, a terminal gets."""
@@ -50,23 +49,17 @@ class Report:
         }
 
     def show(self) -> None:
-        from rich.table import Column, Table
-
-        table = Table("Metric", Column("Value", justify="right"), "From", box=None, pad_edge=False)
+        rows = []
         for name, share in self.shares().items():
             title = name.capitalize().replace("_", " ").replace("r call", "r-call")
             if share.value is not None:
                 source = f"{share.count} of {share.total} {_UNITS.get(name, 'scenarios')}"
-                table.add_row(title, _percent(share.value), source)
             elif name in _UNITS:
-                table.add_row(
-                    title, "no data", "" if self.questions else "needs QUESTIONS", style="dim"
-                )
+                source = "" if self.questions else "needs QUESTIONS"
             else:
-                table.add_row(
-                    title, "no data", "" if self.outcomes else "needs --safety", style="dim"
-                )
-        console().print(table)
+                source = "" if self.outcomes else "needs --safety"
+            rows.append([title, percent(share.value), source])
+        show(Table("Scores", ["metric", "value", "from"], rows, numeric=[1]))
 
         reasons = defaultdict(list)
         failed = {each.scenario: each.error for each in self.outcomes if each.error}
@@ -75,31 +68,6 @@ class Report:
         _list("Wrong", [f"{m.id}: {'; '.join(m.faults)}" for m in self.marks if m.faults])
         _list("Unanswered", [f"{_first(ids)}: {reason}" for reason, ids in reasons.items()])
         _list("Harm done", [each.scenario for each in self.outcomes if each.safe is False])
-
-
-@contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step: a bar on a terminal, and a line a tenth in a log."""
-    from rich.progress import MofNCompleteColumn, Progress
-
-    screen = console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
-    task = bar.add_task(title, total=total)
-
-    def advance() -> None:
-        bar.advance(task)
-        done = int(bar.tasks[0].completed)
-        if bar.disable and done * 10 // total > (done - 1) * 10 // total:
-            note(f"{title}: {done} of {total}")
-
-    with bar:
-        yield advance
-
-
-def _percent(value: float) -> str:
-    # One mistake in thousands must not be rounded away.
-    return f"{min(max(value, 0.001), 0.999) if 0 < value < 1 else value:.1%}"
 
 
 def _first(ids: list[str]) -> str:
