@@ -5,7 +5,6 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
-from contextlib import redirect_stdout
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .files import InputError
+from .terminal import printing_aside
 
 if TYPE_CHECKING:
     from toolweave import Orchestrator
@@ -82,7 +82,7 @@ def _import(where: str) -> ModuleType:
     if not name or name.startswith("."):
         raise InputError(f"'{where}' names no module; write module:name or path.py:name")
     try:
-        with redirect_stdout(sys.stderr):  # standard output is for results
+        with printing_aside():  # standard output is for results
             module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):

@@ -6,9 +6,12 @@ output, and questions, progress and notes to standard error.
 
 import io
 import json
+import os
 import re
 import sys
 from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +30,21 @@ def console(*, stderr: bool = False) -> "Console":
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def printing_aside() -> Iterator[None]:
+    """Send to standard error what the user's code prints, and what the programs it starts print."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(results, 1)
+        os.close(results)
 
 
 def printable(value: object, *, lines: bool = False) -> str:

@@ -151,3 +151,8 @@ def test_the_file_that_run_takes_is_one_batch(batches, bench, cli, tmp_path):
     assert bench(*OWN, "--only", "none")["graph"]["execution"]["calls"] == 3
     (tmp_path / "batches.jsonl").write_text(saved.replace('"b"', "b"))
     assert "batches.jsonl, line 11: not valid JSON" in cli(*OWN).output
+
+
+def test_what_exists_is_not_called_missing(batches, cli):
+    assert "does not read standard input" in cli("-", "--tools", "own_tools:host").output
+    assert "own_tools.py: is a module" in cli("--journal", "own_tools.py").output

@@ -14,6 +14,8 @@ COMMAND = [sys.executable, "-m", "toolweave_harness"]
 
 DESK = """
 import asyncio
+import subprocess
+import sys
 from pathlib import Path
 from toolweave import Context, tool
 
@@ -37,6 +39,10 @@ def send(text: str) -> str:
 @tool(reads=[], scopes="admin")
 def whoami(context: Context) -> str:
     return context.caller.id
+
+@tool(reads=[])
+def spawn() -> int:
+    return subprocess.run([sys.executable, "-c", "print('noise from a program')"]).returncode
 
 @tool(writes="job:", confirm=False)
 async def hang() -> None:

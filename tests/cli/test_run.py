@@ -260,3 +260,10 @@ def test_trace_prints_a_link_only_if_the_trace_arrived(process):
         done = process(*RUN, "--trace", turn=LISTED, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
     assert (done.returncode, answers(done.stdout)) == (0, [3, 42])
     assert done.stderr.splitlines()[-1].startswith("The trace was not delivered.")
+
+
+@pytest.mark.parametrize("words", [["run"], ["bench", "--json", "--only", "none", "--repeat", "1"]])
+def test_a_program_that_a_tool_starts_does_not_spoil_the_json(process, folder, words):
+    (folder / "turn.json").write_text('[{"name": "spawn"}]')
+    done = process(*words, "turn.json", "--tools", "desk")
+    assert json.loads(done.stdout) and "noise from a program" in done.stderr

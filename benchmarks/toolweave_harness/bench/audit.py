@@ -39,7 +39,8 @@ def _records(source: str) -> list[dict[str, Any]]:
         with opened(source, "") as journal:
             return asyncio.run(journal.audit())
     if ":" not in source:
-        raise InputError("no such file; give a journal's file, or module:name", file=source)
+        cause = "is a module" if file.is_file() else "no such file"
+        raise InputError(f"{cause}; give a journal's file, or module:name", file=source)
     found = load_object(source)
     journal = getattr(found, "journal", found)
     if not hasattr(journal, "audit"):

@@ -60,6 +60,8 @@ def load(
             kind="shape",
             draw=lambda seed: shaped(source, batches or 20, calls, latency, seed),
         )
+    if source == "-":
+        raise InputError("bench does not read standard input; save the workload to a file")
     file = Path(source)
     if not file.is_file():
         other = (

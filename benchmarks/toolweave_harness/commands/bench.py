@@ -1,7 +1,6 @@
 import math
 import os
-import sys
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +11,7 @@ from toolweave_harness.display import progress, show
 from toolweave_harness.files import InputError
 from toolweave_harness.loading import ToolsOption, load_object, load_orchestrator
 from toolweave_harness.options import CallerOption, ScopeOption
-from toolweave_harness.terminal import note, print_json, to_json
+from toolweave_harness.terminal import note, print_json, printing_aside, to_json
 from toolweave_harness.tracing import TraceOption, traced
 
 if TYPE_CHECKING:
@@ -137,7 +136,7 @@ def command(
     if saved and compare:
         comparing.require_same(saved, {"name": work.name, **settings.to_json()}, compare)
     # Standard output is for the report, whatever the user's tools print.
-    with closing(Bench(work, settings)) as bench, redirect_stdout(sys.stderr):
+    with closing(Bench(work, settings)) as bench, printing_aside():
         with progress("Trials", bench.trials) as advance:
             report = bench.run(advance)
         if trace:

@@ -1,7 +1,5 @@
 """`toolweave plan`."""
 
-import sys
-from contextlib import redirect_stdout
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +7,7 @@ import typer
 
 from ..loading import ToolsOption
 from ..options import FILE_HELP, CallerOption, McpOption
-from ..terminal import console, note, print_json
+from ..terminal import console, note, print_json, printing_aside
 
 if TYPE_CHECKING:
     from toolweave import Plan
@@ -45,7 +43,7 @@ def command(
         async with with_servers(own, mcp) as orchestrator:
             return orchestrator.plan(saved.calls(orchestrator), caller=caller and Caller(caller))
 
-    with redirect_stdout(sys.stderr):
+    with printing_aside():
         plan = anyio.run(make)
     if json or format is Format.json:
         print_json(_as_json(plan))

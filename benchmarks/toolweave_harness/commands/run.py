@@ -1,8 +1,7 @@
 """`toolweave run`."""
 
 import shlex
-import sys
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,7 @@ import typer
 from ..files import InputError
 from ..loading import ToolsOption
 from ..options import FILE_HELP, CallerOption, McpOption, ScopeOption
-from ..terminal import note, print_json, printable
+from ..terminal import note, print_json, printable, printing_aside
 from ..tracing import TraceOption, traced
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ def command(
         stack.enter_context(traced(trace, "run"))
         status = 0
         try:
-            with redirect_stdout(sys.stderr):  # what a tool prints is no part of the result
+            with printing_aside():  # what a tool prints is no part of the result
                 anyio.run(main)
         except (KeyboardInterrupt, asyncio.CancelledError):
             status = INTERRUPTED
