@@ -36,7 +36,8 @@ def _cut_off(reason: Any, message: Block) -> str | None:
     return None if not reason or reason.lower() in _NORMAL else str(reason)
 
 
-def _written(entry: Block) -> Written:
+def _written(source: Any) -> Written:
+    entry = source if type(source) is dict else plain(source)
     if entry.get("type") == "custom":
         name = entry["custom"].get("name")
         return Written(entry, entry.get("id"), name, None, refusal=_FREE_TEXT)
@@ -289,10 +290,7 @@ class OpenAIChat(Adapter):
             _require_assistant(message)
             legacy = message.get("function_call")
             entries = [{"function": legacy}] if legacy and legacy.get("name") else ()
-        parts: list[Written | Block] = [
-            _written(entry if type(entry) is dict else plain(entry)) for entry in entries
-        ]
-        draft = Draft(parts, _cut_off(reason, message), message)
+        draft = Draft([*map(_written, entries)], _cut_off(reason, message), message)
         draft.doubt_last_call()
         return draft
 

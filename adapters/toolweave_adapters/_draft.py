@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from toolweave._calls import Error
@@ -70,8 +71,7 @@ def plain(value: Any) -> Block:
     if isinstance(value, dict):
         return value
     if hasattr(value, "model_dump"):
-        # The SDKs' parse helpers add fields that the API refuses, and list them here.
-        exclude = getattr(value, "__api_exclude__", None)
+        exclude = value.__api_exclude__ if _excludes(value.__class__) else None
         dumped: Block = value.model_dump(
             mode="json", by_alias=True, exclude_unset=True, exclude=exclude, warnings=False
         )
@@ -79,6 +79,12 @@ def plain(value: Any) -> Block:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"expected an object, found {type(value).__name__}")
+
+
+@lru_cache(maxsize=256)  # pydantic is slow to say that an attribute is missing
+def _excludes(kind: type) -> bool:
+    """Whether it lists fields that an SDK's parse helper adds, and that the API refuses."""
+    return hasattr(kind, "__api_exclude__")
 
 
 def field(value: Any, name: str) -> Any:

@@ -21,8 +21,7 @@ from ._draft import ENDED_EARLY, Block, Draft, Written, field, plain
 
 _MEDIA = ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])((?:(?!\3)[^\\]|\\.)*)\3\]""")
-# Gemini takes a `$ref` key for a reference to media, and holds every number as a double.
-_FRAGILE = re.compile(r'"\$ref"|\d{16}')
+_LONG_NUMBER = re.compile(r"[0-9][0-9]{15}")
 
 
 def _camel(source: Any) -> Block:
@@ -233,7 +232,7 @@ class GeminiContent(Adapter):
         parts = []
         for call, text, result in answers:
             # Untrusted content stays text, since parsing would undo its escapes.
-            value = text if result.untrusted or _FRAGILE.search(text) else _parsed(text)
+            value = text if result.untrusted else _parsed(text)
             key = "output" if result.error is None else "error"
             response = _named(call) | {"response": {key: value}}
             if result.media:
@@ -261,6 +260,9 @@ class GeminiContent(Adapter):
 
 
 def _parsed(text: str) -> Any:
+    # Gemini takes a `$ref` key for a reference to media, and holds every number as a double.
+    if '"$ref"' in text or _LONG_NUMBER.search(text):
+        return text
     try:
         return loads(text)
     except ValueError:  # too deep to parse, and so too deep for the API

@@ -63,7 +63,10 @@ def render_all(
     limit = max_result_size
     if len(results) * limit > max_turn_size:
         limit = min(limit, _share(results, max_turn_size))
-    return [render(result, envelope=envelope, limit=limit, quoted=quoted) for result in results]
+    texts = []
+    for result in results:
+        texts.append(render(result, envelope=envelope, limit=limit, quoted=quoted))
+    return texts
 
 
 def _share(results: Sequence[Result], total: int) -> int:

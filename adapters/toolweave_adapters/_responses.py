@@ -50,7 +50,7 @@ def _flaw(parts: list[Written | Block]) -> str | None:
     """What the items themselves say is wrong with a turn."""
     for part in parts:
         item = part.block if isinstance(part, Written) else part
-        if item.get("type") in (*_CALLS, "message") and item.get("status") == "incomplete":
+        if item.get("status") == "incomplete" and item.get("type") in (*_CALLS, "message"):
             return "incomplete"
         content = item.get("content") if item.get("type") == "message" else None
         if isinstance(content, list) and any(field(one, "type") == "refusal" for one in content):
