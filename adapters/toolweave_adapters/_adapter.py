@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, ClassVar, Unpack
 
 from toolweave import Orchestrator
@@ -26,7 +25,8 @@ from ._turn import Paused, Turn
 
 Answer = tuple[Written, str, Result]
 
-_MEDIA = attrgetter("media")
+# In base64, this stays under the 32 MB that Anthropic takes in one request.
+_MEDIA_BYTES = 20_000_000
 
 
 class Adapter(ABC):
@@ -243,36 +243,42 @@ class Adapter(ABC):
         self, calls: list[Written], refusals: dict[int, Error], results: Results | list[Result]
     ) -> list[Block]:
         count = len(results)
-        for position, error in refusals.items():
+        for position in refusals:
             if position <= count:
-                explain(results[position - 1], error)
+                explain(results[position - 1], refusals[position])
         # In the list that answers a `run_batch`, a bare string needs its quotes.
         quoted = not self._envelope and (self._QUOTED or any(call.size for call in calls))
         texts = render_all(
             results, self._envelope, self._max_result_size, self._max_turn_size, quoted
         )
-        if any(map(_MEDIA, results)):
-            results = self._choose_media(list(results), texts)
-        answers = [
-            (call, texts[call.position - 1], results[call.position - 1])
-            if call.size is None
-            else self._join(call, texts, results)
-            for call in calls
-            if call.position <= count
-        ]
+        for result in results:
+            if result.media:
+                results = self._choose_media(list(results), texts)
+                break
+        answers = []
+        for call in calls:
+            if (at := call.position - 1) >= count:
+                break
+            alone = call.size is None
+            answers.append(
+                (call, texts[at], results[at]) if alone else self._join(call, texts, results)
+            )
         return self._answers(answers) if answers else []
 
     def _choose_media(self, results: list[Result], texts: list[str]) -> list[Result]:
         """Keep the media that the provider takes. The model is told of what it will not see."""
         attached: list[Media] = []
+        # A text file is read like any other output, so it must not be a way round the clipping.
+        room, text_room = _MEDIA_BYTES, self._max_turn_size
         for index, result in enumerate(results):
             before = len(attached)
             for media in result.media:
                 kind = media.media_type.partition(";")[0].strip().lower()
-                if media.data and self._takes(
-                    media := Media(media.data, kind, media.name), attached
-                ):
+                media, size = Media(media.data, kind, media.name), len(media.data)
+                text_size = size if kind.startswith("text/") else 0
+                if 0 < size <= room and text_size <= text_room and self._takes(media, attached):
                     attached.append(media)
+                    room, text_room = room - size, text_room - text_size
             results[index] = replace(result, media=tuple(attached[before:]))
             missing = len(result.media) - len(results[index].media)
             if missing and (self._envelope or result.untrusted):

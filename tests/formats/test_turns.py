@@ -327,6 +327,19 @@ async def test_media_that_would_be_refused_is_left_out(wire, left_out):
     assert len(repr(turn.messages)) < 5000
 
 
+@pytest.mark.parametrize(("kind", "size"), [("text/plain", 80_000), ("application/pdf", 8_000_000)])
+@pytest.mark.parametrize("wire", [RESPONSES, ANTHROPIC, GEMINI], ids=repr)
+async def test_files_cannot_make_a_turn_too_large_to_send(wire, kind, size):
+    @tool(reads=[])
+    async def download() -> Media:
+        return Media(b"x" * size, kind)
+
+    calls = [(id, "download", {}) for id in "abc"]
+    turn = await wire.adapter(Orchestrator([download])).run(wire.whole(calls))
+    left_out = [one.answer.get("media_not_attached") for one in wire.check(turn.messages)]
+    assert left_out == [None, None, 1]
+
+
 def batch_of(*calls):
     return {"calls": [{"name": name, "arguments": arguments} for name, arguments in calls]}
 
