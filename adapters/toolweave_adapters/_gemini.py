@@ -23,6 +23,8 @@ _MEDIA = ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plai
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])((?:(?!\3)[^\\]|\\.)*)\3\]""")
 _LONG_NUMBER = re.compile(r"[0-9][0-9]{15}")
 
+_PAIRED_BY_ORDER = {"pairedByOrder": True}
+
 
 def _camel(source: Any) -> Block:
     """One level of an object, whichever way its keys are spelled, without the absent ones."""
@@ -49,16 +51,18 @@ def _word(reason: Any) -> str | None:
     return str(getattr(reason, "value", reason)) if reason else None
 
 
-def _written(part: Block) -> Written:
+def _written(part: Block, response: Any) -> Written:
     call = plain(part["functionCall"])
+    # Vertex AI, whose responses alone have a `createTime`, has refused ids where it gave none.
+    if not call.get("id") and (field(response, "createTime") or field(response, "create_time")):
+        part = part | {"functionCall": _PAIRED_BY_ORDER}
     return Written(part, call.get("id"), call.get("name"), call.get("args"))
 
 
 def _named(call: Written) -> Block:
-    """Vertex AI refuses an id where it gave none. Without ids, results are paired by order."""
-    if field(call.block["functionCall"], "id"):
-        return {"id": call.id, "name": call.name}
-    return {"name": call.name}
+    if call.block["functionCall"] == _PAIRED_BY_ORDER:
+        return {"name": call.name}
+    return {"id": call.id, "name": call.name}
 
 
 class _Assembler(Assembler):
@@ -78,7 +82,7 @@ class _Assembler(Assembler):
         said = ""
         for part in map(_camel, field(candidate.get("content"), "parts") or ()):
             if "functionCall" in part:
-                self._call(part, _camel(part["functionCall"]))
+                self._call(part, _camel(part["functionCall"]), event)
             elif "text" in part and part.keys() <= {"text", "thought"}:
                 self._text(part)
             else:  # a signature belongs to its own part, which must not be merged
@@ -96,14 +100,14 @@ class _Assembler(Assembler):
             last = self._add_block(part | {"text": ""})
         self._texts.add(last, "text", part["text"])
 
-    def _call(self, part: Block, call: Block) -> None:
+    def _call(self, part: Block, call: Block, event: Any) -> None:
         """A call comes whole, or on Vertex AI as values by path until `willContinue` ends."""
         if call.get("name") and self._partial is not None:
             self._end(whole=False)
         if self._partial is None:
             if not call:
                 return
-            self._partial = self._add_call(_written(part))
+            self._partial = self._add_call(_written(part, event))
             if call.keys() & {"willContinue", "partialArgs"}:  # never build on the caller's `args`
                 self._partial.written.arguments = copy.deepcopy(call.get("args", {}))
         written = self._partial.written
@@ -214,7 +218,7 @@ class GeminiContent(Adapter):
         content = plain(found.get("content", found))
         parts = map(_camel, content.get("parts") or ())
         return Draft(
-            [_written(part) if "functionCall" in part else part for part in parts],
+            [_written(part, source) if "functionCall" in part else part for part in parts],
             None if reason == "STOP" else reason,
         )
 

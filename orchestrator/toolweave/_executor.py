@@ -10,25 +10,24 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from . import _admission
 from ._attempt import CURRENT, Attempt
-from ._calls import Call, Decision, Error, Event, Media, Request, Result, Results
+from ._calls import Call, Error, Event, Media, Request, Result, Results
 from ._chores import Chores
 from ._edges import rank_by_chain
-from ._errors import Refusal, as_tool_error, mask
+from ._errors import as_tool_error, mask
 from ._gate import PATIENCE
 from ._job import Job
 from ._ledger import Ledger
 from ._log import logger
 from ._options import RunOptions
 from ._planner import Planner, untrusted_in
-from ._policy import PAUSED, ask, consult, denial, permit, request_for
 from ._runtime import current_runtime
-from ._scheduler import ASK, BIND, NARROW, SETTLE, START, UNBOUND, WAITING, Scheduler
+from ._scheduler import ASK, BIND, NARROW, SETTLE, START, Scheduler
 from ._secrets import Secrets
 from ._telemetry import Trace, trace_for
 from ._timers import Timers
@@ -64,7 +63,7 @@ class Run:
     _saving = False
     _ranked = False
     _pumping = False
-    _pending: list[Request] | None = None
+    pending: list[Request] | None = None
     _ledger: Ledger | None = None
     _chores: Chores | None = None
 
@@ -170,7 +169,7 @@ class Run:
         commands: Any = self.scheduler.commands
         for job in new:
             try:
-                self._add(job)
+                _admission.add(self, job)
             except Exception as error:
                 self.mishap(job, error)
         while commands or self._ready:
@@ -184,13 +183,13 @@ class Run:
                 elif command is START:
                     self._ready.append(job)
                 elif command is BIND:
-                    self._bind(job)
+                    _admission.bind(self, job)
                 elif command is NARROW:
                     self.scheduler.narrow(job, self.planner.narrow(job))
                 elif command is ASK:
                     self._ask(job)
                 else:
-                    self._rekey(job)
+                    _admission.rekey(self, job)
             except Exception as error:
                 self.mishap(job, error)
         self._pumping = False
@@ -210,112 +209,9 @@ class Run:
         """Text from the host's code, fit for the model and for records."""
         return mask(self.secrets.scrub(str(text)))
 
-    def _add(self, job: Job) -> None:
-        if self.host._has_secrets:
-            self.secrets.learn(job)
-        self.scheduler.add(job)
-        if self.aborted is not None:
-            stored = job.result if self.keyed and self.ledger.replay(job) else None
-            self.scheduler.answer(job, stored.error if stored else self.aborted)
-        elif not job.sources:
-            self._decide(job)
-
-    def _bind(self, job: Job) -> None:
-        if job.answered:
-            return
-        self._note_wait(job, "data")
-        self.scheduler.narrow(job, self.planner.narrow(job))
-        if self.scheduler.skip_if_starved(job):
-            return
-        try:
-            items = self.planner.items(job)
-            if items is None:
-                self.planner.bind(job)
-                self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
-        except Refusal as refusal:
-            job.refusal, items = refusal.error, None
-        if items is not None:
-            self.scheduler.expand(job, items)
-        for one in [job] if items is None else items:
-            one.since = job.since
-            if self.host._has_secrets:
-                self.secrets.learn(one)
-            self._decide(one)
-
-    def _decide(self, job: Job) -> None:
-        """Its arguments are final. See whether it may run."""
-        if self.keyed and self.ledger.replay(job):
-            assert job.result is not None
-            job.attempts = job.result.attempts
-            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
-            self.scheduler.answer(job, job.result.error)
-            return
-        if job.needs_approval:  # an earlier run of the batch asked
-            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
-        error = job.refusal
-        if error is not None and self.host._has_secrets:  # a validator may have repeated one
-            error = replace(error, message=self.secrets.scrub(error.message))
-        if error is None and (job.writes or job.alone or job.tool.scopes):
-            error = permit(self, job)
-        if error is not None:
-            self.scheduler.answer(job, error)
-        elif self.host.policy is None:
-            self.scheduler.bound(job)
-        else:
-            self.chore(partial(self._consult, job))
-
-    async def _consult(self, job: Job) -> None:
-        asked_before = job.needs_approval and job.alone
-        error = await consult(self, job)
-        job.alone = job.alone or asked_before
-        if not job.answered:
-            self._note_wait(job, "approval")
-            self.scheduler.narrow(job, self.planner.ordered_among_writes(job))
-            if error is None:
-                self.scheduler.bound(job)
-            else:
-                self.scheduler.answer(job, error)
-
-    def _ask(self, job: Job) -> None:
-        if job.answered:
-            return
-        self._note_wait(job, job.waited_for)
-        decision = self.ledger.decision(job) if self.keyed else None
-        if decision is not None:
-            self._decided(job, decision)
-        elif self.host.approve is None:
-            request = request_for(self, job, self.ledger.request(job))
-            self._pending = self._pending or []
-            self._pending.append(request)
-            self.scheduler.pause(job, PAUSED)
-        else:
-            self.chore(partial(self._await_decision, job))
-
-    async def _await_decision(self, job: Job) -> None:
-        decision = await ask(self, job)
-        if not job.answered:
-            self._note_wait(job, "approval")
-            self._decided(job, decision)
-
-    def _decided(self, job: Job, decision: Decision) -> None:
-        job.decision = decision
-        if error := denial(decision):
-            self.scheduler.answer(job, error)
-        else:
-            self.scheduler.approve(job)
-
-    def _rekey(self, job: Job) -> None:
-        # `covered` stops at the next write of the same key. If that one moves, look further.
-        moved = True
-        while moved:
-            moved = False
-            covered: Any = self.scheduler.covered(job)
-            for other in covered:
-                if other.state in (UNBOUND, WAITING):
-                    before = other.claims
-                    self.scheduler.narrow(other, self.planner.claims(other))
-                    moved = moved or other.claims != before
-        self.scheduler.release(job)
+    # A driver that has settled these elsewhere overrides them.
+    _decide = _admission.decide
+    _ask = _admission.request_approval
 
     def _start_ready(self) -> None:
         ready, self._ready = self._ready, []
@@ -326,7 +222,7 @@ class Run:
             if job.answered:
                 continue
             if job.waited_for is not None:
-                self._note_wait(job, job.waited_for)
+                self.note_wait(job, job.waited_for)
             try:
                 if (
                     job.tool.cache is None
@@ -378,7 +274,7 @@ class Run:
 
     def _retry(self, job: Job, error: Error) -> None:
         if not job.answered:
-            self._note_wait(job, "backoff")
+            self.note_wait(job, "backoff")
             if job.threads:  # no attempt starts while an earlier one still runs
                 self.attempted(job, error, None)
             else:
@@ -394,7 +290,7 @@ class Run:
         self.scheduler.give_up(job)
         self.pump()
 
-    def _note_wait(self, job: Job, cause: str | None) -> None:
+    def note_wait(self, job: Job, cause: str | None) -> None:
         now = self.now() - self.began
         if cause is not None:
             job.note_wait(cause, now - job.since)
@@ -436,7 +332,7 @@ class Run:
     def _settled(self, job: Job) -> None:
         if job.result is None:
             if job.waited_for is not None:
-                self._note_wait(job, job.waited_for)
+                self.note_wait(job, job.waited_for)
             job.result = self.result_of(job, job.error) if job.items is None else self._gather(job)
         if job.flight is not None:
             self._flights.land(self, job)
@@ -482,7 +378,7 @@ class Run:
         if self.results is not None:
             return
         ledger = self._ledger
-        if ledger is not None and (ledger.unsaved or self._pending) and not self._saving:
+        if ledger is not None and (ledger.unsaved or self.pending) and not self._saving:
             self._saving = True
             self.chore(self._save)
             return
@@ -490,9 +386,9 @@ class Run:
             self.timers.close()
         results: Any = [job.result for job in self.planner.jobs]
         self.results = Results(results, self.id)
-        if self._pending:
+        if self.pending:
             order = attrgetter("position")
-            self.results.pending = tuple(sorted(self._pending, key=order))
+            self.results.pending = tuple(sorted(self.pending, key=order))
         if ledger is not None:
             self.results.attachment = ledger.attachment
         if self.trace is not None:
@@ -506,9 +402,9 @@ class Run:
             self.emit(self.results)
 
     async def _save(self) -> None:
-        paused_until = max((request.expires or 0 for request in self._pending or ()), default=None)
-        if not await self.ledger.close(self.planner.jobs, paused_until) and self._pending:
-            self._pending = None
+        paused_until = max((request.expires or 0 for request in self.pending or ()), default=None)
+        if not await self.ledger.close(self.planner.jobs, paused_until) and self.pending:
+            self.pending = None
             for job in self.planner.jobs:
                 for one in (job, *(job.items or ())):
                     if one.provisional and isinstance(one, Job) and one.result:

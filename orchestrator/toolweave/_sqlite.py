@@ -162,7 +162,7 @@ class SQLiteJournal(Journal):
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(
-            self.path, self._timeout, isolation_level=None, check_same_thread=False
+            self.path, timeout=self._timeout, isolation_level=None, check_same_thread=False
         )
         try:
             db.execute("PRAGMA synchronous = FULL")  # an intent must outlast a power cut

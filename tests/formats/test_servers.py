@@ -14,13 +14,18 @@ UNNAMED = [(None, "get_order", {"order_id": 7}), (None, "refund", {"order_id": 7
 
 
 @pytest.mark.parametrize("form", [GEMINI.whole, GEMINI.stream, VERTEX.stream])
-async def test_vertex_is_sent_no_id_that_it_did_not_give(form):
+@pytest.mark.parametrize("vertex", [True, False])
+async def test_missing_ids_are_repaired_unless_vertex_left_them_out(form, vertex):
     adapter = GEMINI.adapter(Shop().orchestrator)
-    paused = await adapter.run(form(UNNAMED))
+    sign, id = ({"createTime": "2027-01-02T00:00:00Z"}, set()) if vertex else ({}, {"id"})
+    sent = form(UNNAMED)
+    paused = await adapter.run(sent | sign if type(sent) is dict else [one | sign for one in sent])
     for turn in (paused, await adapter.resume(paused.results.id, {2: True})):
         calls, answers = (message["parts"] for message in turn.messages)
-        assert [set(part["functionCall"]) for part in calls] == [{"name", "args"}] * 2
-        assert [set(part["functionResponse"]) for part in answers] == [{"name", "response"}] * 2
+        assert [set(part["functionCall"]) for part in calls] == [{"name", "args"} | id] * 2
+        assert [set(part["functionResponse"]) for part in answers] == [
+            {"name", "response"} | id
+        ] * 2
         assert len({result.id for result in turn.results}) == 2
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolweave import Call, Caller, Decision, Orchestrator, Result
+from toolweave._admission import decided
 from toolweave._audit import REQUEST
 from toolweave._entries import arguments_digest
 from toolweave._errors import Refusal
@@ -159,4 +160,4 @@ class Part(Run):
     def _ask(self, job: Job) -> None:
         decision, verdict = self._subject.decision, self._subject.verdict
         same = verdict is not None and verdict.digest == arguments_digest(job)
-        self._decided(job, decision if same and decision is not None else _CHANGED)
+        decided(self, job, decision if same and decision is not None else _CHANGED)
