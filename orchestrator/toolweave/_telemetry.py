@@ -1,6 +1,7 @@
 """What a batch tells OpenTelemetry. While no provider is set, none of that is even imported."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -17,16 +18,27 @@ if TYPE_CHECKING:
     from ._spans import Spans
 
 
+_TRACES = "opentelemetry.trace", "get_tracer_provider", "_TRACER_PROVIDER"
+_METERS = "opentelemetry.metrics._internal", "get_meter_provider", "_METER_PROVIDER"
+_NAMED = any(f"OTEL_PYTHON{variable}" in os.environ for _, _, variable in (_TRACES, _METERS))
+
+
 def trace_for(run: "Run") -> "Trace | None":
-    traces = _provider(run.host.tracer_provider, "opentelemetry.trace", "get_tracer_provider")
-    meters = _provider(run.host.meter_provider, "opentelemetry.metrics", "get_meter_provider")
+    traces = _provider(run.host.tracer_provider, _TRACES)
+    meters = _provider(run.host.meter_provider, _METERS)
     return None if traces is None and meters is None else Trace(run, traces, meters)
 
 
-def _provider(given: Any, api: str, getter: str) -> Any:
+def _provider(given: Any, where: tuple[str, str, str]) -> Any:
     """The host's provider or else the global one, unless it is one of the API's own stand-ins."""
+    api, getter, variable = where
     if given is None:
-        if api not in sys.modules or (get := getattr(sys.modules[api], getter, None)) is None:
+        module = sys.modules.get(api)
+        # While no provider is set the getter searches the environment, which would take a tenth
+        # of a small batch's time.
+        if not _NAMED and getattr(module, variable, module) is None:
+            return None
+        if (get := getattr(module, getter, None)) is None:
             return None
         given = get()
     return None if type(given).__module__.startswith(api) else given
