@@ -74,7 +74,7 @@ class Orchestrator:
         max_depth: int = 64,
         max_argument_size: int = 4_000_000,
         max_resolved_size: int = 16_000_000,
-        max_batch_size: int = 512_000_000,
+        max_batch_size: int = 256_000_000,
     ) -> None:
         sizes = {
             "max_calls": max_calls,

@@ -103,6 +103,8 @@ class Planner:
                 self._declare(job)
         except Refusal as refusal:
             self._refuse(job, refusal.error)
+            if len(job.text) > host.sizes.max_argument_size:
+                job.text = shorten(job.text, 4096)  # or its audit record would parse it after all
         return job
 
     def _unknown(self, job: Job) -> Refusal:
