@@ -70,12 +70,19 @@ def arguments_digest(job: Job) -> str:
 def _defaults(schema: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(schema, dict):
         if "default" in schema and path[-1:] != ("properties",):
-            yield path, schema["default"]
+            yield path, _portable(schema["default"], "uniqueItems" in repr(schema))
         for name in sorted(schema):
             yield from _defaults(schema[name], (*path, name))
     elif isinstance(schema, list):
         for index, inner in enumerate(schema):
             yield from _defaults(inner, (*path, index))
+
+
+def _portable(default: Any, is_set: bool) -> Any:
+    """Without what differs from one process to the next: a set's order, an object's address."""
+    if isinstance(default, str):
+        return re.sub(" at 0x[0-9a-fA-F]+>", ">", default)
+    return sorted(default, key=repr) if is_set and isinstance(default, list) else default
 
 
 def read_batch(text: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ Rules:
 
 import json
 import logging
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,7 +33,7 @@ from ._entries import (
     stored_calls,
     write_result,
 )
-from ._errors import ToolError, as_tool_error, mask
+from ._errors import ToolError, as_tool_error, mask, shorten
 from ._job import Job
 from ._json import jsonable
 from ._log import logger
@@ -47,6 +48,15 @@ _INTERRUPTED = Error(
     "Check whether it took effect before calling it again.",
 )
 _EXPIRED = Decision(False, None, "The request for approval expired.")
+CHANGED = Decision(False, None, "Its arguments or its rules changed while the batch was paused.")
+
+
+def check_id(batch_id: object) -> None:
+    """An id comes back from a form or a URL. No store is asked for one that was never given out."""
+    if not isinstance(batch_id, str):
+        raise TypeError(f"resume takes the `id` of the results, not {type(batch_id).__name__}")
+    if not re.fullmatch("[0-9a-f]{32}", batch_id):
+        raise LookupError(f"{shorten(batch_id)!r} is not the `id` of any results")
 
 
 def keyed_id(key: str, caller: Any) -> str:
@@ -78,7 +88,18 @@ class Ledger:
         self._prompt = jsonable(run.options["prompt"]) if "prompt" in run.options else None
 
     async def lock(self) -> None:
-        await self._journal.lock(self._run.id)
+        run = self._run
+        check_id(run.id)
+        above = run.parent
+        while above is not None:
+            outer = above._run
+            if outer.id == run.id and outer.host.journal is self._journal and not above._over:
+                raise ValueError(
+                    "a batch inside a tool needs a key of its own, such as "
+                    "Context.idempotency_key; with its parent's, each would wait for the other"
+                )
+            above = above.parent
+        await self._journal.lock(run.id)
         self.locked = True
 
     async def unlock(self) -> None:
@@ -110,13 +131,22 @@ class Ledger:
             )
         pause = json.loads(stored["pause"])
         self._prompt, self.attachment = pause["prompt"], pause["attachment"]
+        asked: dict[str, list[str]] = {}
+        for name in stored:
+            kind, _, place = name.partition(":")
+            if kind == "request":
+                for answered_by in {place, place.partition(".")[0]}:
+                    asked.setdefault(answered_by, []).append(place)
         given: dict[str, Decision] = {}
         # An answer for one item comes last, to override one for the whole call.
         for where, one in sorted(decisions.items(), key=lambda pair: type(pair[0]) is tuple):
             if type(one.approved if isinstance(one, Decision) else one) is not bool:
                 raise TypeError(f"the decision on call {where} must be True, False or a Decision")
             decision = one if isinstance(one, Decision) else Decision(one)
-            given |= dict.fromkeys(self._places(where), decision)
+            place = ".".join(map(str, where)) if type(where) is tuple else str(where)
+            if place not in asked:
+                raise ValueError(f"call {where} of this batch did not ask for approval")
+            given |= dict.fromkeys(asked[place], decision)
         made = {}
         for place, decision in given.items():
             # The first answer stands, so that a repeated `resume` changes nothing. Only an approval
@@ -132,15 +162,6 @@ class Ledger:
             await self._journal.save(run.id, made)
         stored |= made
         return [Call(*call) for call in pause["calls"]], pause["options"]
-
-    def _places(self, where: Any) -> list[str]:
-        place = ".".join(map(str, where)) if type(where) is tuple else str(where)
-        if f"request:{place}" in self._stored:
-            return [place]
-        items = [name for name in self._stored if name.startswith(f"request:{place}.")]
-        if not items:
-            raise ValueError(f"call {where} of this batch did not ask for approval")
-        return [name.removeprefix("request:") for name in items]
 
     def _describe(self, calls: Sequence[Call]) -> str:
         caller, meaning = identity_of(self._run.caller), fingerprint(stored_calls(calls))
@@ -180,16 +201,16 @@ class Ledger:
         return False
 
     def decision(self, job: Job) -> Decision | None:
-        """The stored answer, if it was given for exactly the arguments that the job now has."""
+        """The stored answer. A call whose arguments are no longer those shown is denied."""
         text = self._stored.get(f"request:{job.place}")
         if text is None:
             return None
         request, answer = json.loads(text), self._answer(job.place)
         job.reason = job.reason or request["reason"]
-        if answer is None:
-            return _EXPIRED if time.time() > request["expires"] else None
-        changed = answer.approved and request["arguments"] != arguments_digest(job)
-        return None if changed else answer
+        # Asking again would not do: a late or repeated answer to the old request would approve it.
+        if (answer is None or answer.approved) and request["arguments"] != arguments_digest(job):
+            return CHANGED
+        return _EXPIRED if answer is None and time.time() > request["expires"] else answer
 
     def _answer(self, place: str) -> Decision | None:
         text = self._stored.get(f"decision:{place}")
@@ -197,12 +218,12 @@ class Ledger:
 
     def request(self, job: Job) -> float:
         """Note that the job waits for approval. Returns when the request expires."""
-        run, place, arguments = self._run, job.place, arguments_digest(job)
-        request = json.loads(self._stored.get(f"request:{place}", "{}"))
-        if request.get("arguments") != arguments:
+        run, name = self._run, f"request:{job.place}"
+        request = json.loads(self._stored.get(name, "{}"))
+        if not request:
             expires, reason = time.time() + run.host.approval_ttl, run.secrets.scrub(job.reason)
-            request = {"arguments": arguments, "expires": expires, "reason": reason}
-            self._entries |= {f"request:{place}": json.dumps(request), f"decision:{place}": ""}
+            request = {"arguments": arguments_digest(job), "expires": expires, "reason": reason}
+            self._entries[name] = json.dumps(request)
             self._audit(job, REQUEST)
         return float(request["expires"])
 

@@ -12,6 +12,7 @@ from ._context import scopes_of
 from ._errors import as_tool_error, listing
 from ._job import Job
 from ._log import logger
+from ._secrets import guarded
 
 if TYPE_CHECKING:
     from ._executor import Run
@@ -72,7 +73,7 @@ async def consult(run: "Run", job: Job) -> Error | None:
     if verdict == "deny":
         return _forbidden(run.secrets.scrub(reason) or "The policy does not allow this call.")
     if verdict == "ask":
-        _ask(job, reason or "The policy asks for approval.")
+        _ask(job, run.secrets.scrub(reason) or "The policy asks for approval.")
     return None
 
 
@@ -103,11 +104,12 @@ def denial(decision: Decision) -> Error | None:
 
 
 def request_for(run: "Run", job: Job, expires: float | None = None) -> Request:
+    hidden = run.secrets.hidden(job) if run.host._has_secrets else ()
     return Request(
         position=job.position,
         id=job.call.id,
         name=job.name,
-        arguments=job.copy_arguments(),  # so that what was approved is what runs
+        arguments=guarded(job.copy_arguments(), hidden),  # a copy, so what was approved runs
         reason=job.reason,
         item=job.item,
         caller=run.caller,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -11,13 +11,31 @@ from ._job import Job
 from ._json import jsonable, leaves, read_back
 from ._planner import holds_secret
 
+_INSIDE_WORD = re.compile(r"\B")
+
+
+class Guarded(dict[str, Any]):
+    """A request's arguments. Code reads them all, but printing leaves out the `hidden` ones."""
+
+    hidden: Collection[str] = ()
+
+    def __repr__(self) -> str:
+        return repr({name: MASK if name in self.hidden else self[name] for name in self})
+
+
+def guarded(arguments: Mapping[str, Any], hidden: Collection[str]) -> Mapping[str, Any]:
+    if hidden:
+        arguments = Guarded(arguments)
+        arguments.hidden = hidden
+    return arguments
+
 
 class Secrets:
     """The values seen so far. They are hidden where they were given, and wherever they recur."""
 
     def __init__(self) -> None:
         self._spellings: dict[str, None] = {}
-        self._lengths: set[int] = set()
+        self._by_length: dict[int, set[str]] = {}
 
     def learn(self, job: Job) -> None:
         found = list(job.borrowed or ())
@@ -37,7 +55,8 @@ class Secrets:
 
     def add(self, spellings: Collection[str]) -> None:
         self._spellings |= dict.fromkeys(spellings)
-        self._lengths.update(map(len, spellings))
+        for spelling in spellings:
+            self._by_length.setdefault(len(spelling), set()).add(spelling)
 
     def scrub(self, value: Any) -> Any:
         """A JSON value without the secrets."""
@@ -49,18 +68,38 @@ class Secrets:
             return [self.scrub(inner) for inner in value]
         if not isinstance(value, str):
             return MASK if str(value) in self._spellings else value
-        # Longest first, or a secret that holds another would be left half shown.
-        for secret in sorted(self._inside(value), key=len, reverse=True):
-            # Hiding every "7" in a text would leave nothing to read.
-            edge = r"\b" if len(secret) < 4 and secret.isalnum() else ""
-            value = re.sub(edge + re.escape(secret) + edge, MASK, value)
-        return value
+        parts: list[str] = []
+        end = 0
+        # Secrets that overlap share one mask, or one of them would be left half shown.
+        for start, stop in sorted(self._spans(value)):
+            if start >= end:
+                parts += value[end:start], MASK
+            end = max(end, stop)
+        return "".join(parts) + value[end:]
 
-    def _inside(self, text: str) -> set[str]:
-        if len(self._spellings) < len(text) * len(self._lengths):
-            return {secret for secret in self._spellings if secret in text}
-        parts = (text[at : at + n] for n in self._lengths for at in range(len(text) - n + 1))
-        return {part for part in parts if part in self._spellings}
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        for length, secrets in self._by_length.items():
+            if length <= len(text):
+                for start in _starts(text, length, secrets):
+                    stop = start + length
+                    # Hiding every "7" in a text would leave nothing to read.
+                    if not (
+                        length < 4
+                        and text[start:stop].isalnum()
+                        and (_INSIDE_WORD.match(text, start) or _INSIDE_WORD.match(text, stop))
+                    ):
+                        yield start, stop
+
+    def hidden(self, job: Job) -> list[str]:
+        """The parameters whose values hold a secret."""
+        if not self._spellings and not job.tool.secrets:
+            return []
+        keys, hidden = job.tool.secrets, []
+        for name, value in (job.arguments or {}).items():
+            plain = jsonable(value)
+            if name in keys or self.scrub(_hide(plain, keys, []) if keys else plain) != plain:
+                hidden.append(name)
+        return hidden
 
     def written(self, job: Job, any_secrets: bool) -> Any:
         """The arguments as the model wrote them, fit to record."""
@@ -90,6 +129,20 @@ class Secrets:
             return self.scrub(read_back(job.result.json))
         except ValueError:  # too deep to read back
             return self.scrub(job.result.json)
+
+
+def _starts(text: str, length: int, secrets: set[str]) -> Iterator[int]:
+    """Where these secrets of one length are. It searches for each, or looks up each position."""
+    positions = range(len(text) - length + 1)
+    # Costs are in characters searched. A step in Python is worth about a hundred.
+    if len(secrets) * (100 + len(text)) > len(positions) * (100 + length):
+        yield from (at for at in positions if text[at : at + length] in secrets)
+        return
+    for secret in secrets:
+        at = text.find(secret)
+        while at >= 0:
+            yield at
+            at = text.find(secret, at + length)
 
 
 def _hide(value: Any, keys: Collection[str], found: list[Any]) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 import trio
@@ -280,10 +280,71 @@ async def test_an_approval_binds_to_the_arguments_shown(shop, nested):
         return shop.host(pay)
 
     paused = await release(1).run([Call("", "pay", {"terms": {}})])
-    changed = await release(99).resume(paused.id, {1: True})
-    assert codes(changed) == ["needs_approval"] and not shop.done
-    await release(99).resume(paused.id, {1: True})
-    assert shop.done == [99]
+    for _ in range(2):  # one answer, delivered twice
+        changed = await release(99).resume(paused.id, {1: True})
+        assert codes(changed) == ["denied"] and "changed" in changed[0].error.message
+
+    calls = [Call("", "pay", {"terms": {}})]
+    paused = await release(1).run(calls, key="k")
+    await release(99).run(calls, key="k")  # a retry that the approver never sees
+    assert codes(await release(99).resume(paused.id, {1: True})) == ["denied"]
+    assert not shop.done
+
+
+async def test_a_default_that_only_prints_differently_is_no_change(shop):
+    def release(tags, client):
+        @tool(writes="k")
+        async def pay(tags: frozenset[int] = frozenset(tags), client: Any = client): ...
+
+        return shop.host(pay)
+
+    clients = object(), object()
+    before, after = release([0, 8], clients[0]), release([8, 0], clients[1])
+    assert before.tools["pay"].schema != after.tools["pay"].schema
+    paused = await before.run([Call("", "pay")])
+    assert codes(await after.resume(paused.id, {1: True})) == [None]
+
+
+async def test_a_bad_id_is_named_and_harms_no_other_batch(shop):
+    host = shop.host()
+    paused = await host.run([call("refund", "a")])
+    bad = [host.resume(id, {1: True}) for id in (paused, None, "\ud800", "")]
+    *errors, other = await asyncio.gather(
+        *bad, host.run([call("save", "b")], key="k"), return_exceptions=True
+    )
+    assert [type(error) for error in errors] == [TypeError, TypeError, LookupError, LookupError]
+    assert codes(other) == [None]
+
+
+async def test_a_nested_batch_with_its_parents_key_is_refused(shop):
+    @tool(reads=[])
+    async def delegate(own_key: bool, context: Context):
+        key = context.idempotency_key if own_key else "k"
+        return codes(await host.run([call("save", "a")], key=key))
+
+    host = shop.host(delegate)
+    calls = [Call("", "delegate", {"own_key": own}) for own in (False, True)]
+    same, own = await host.run(calls, key="k", timeout=20)
+    assert "a key of its own" in same.error.message and own.value == [None]
+
+
+async def test_a_printed_request_shows_no_secret(shop):
+    @tool(reads=[], sensitive=True)
+    async def vault():
+        return "swordfish"
+
+    @tool(writes="k")
+    async def log_in(user: str, password: Sensitive, header: str): ...
+
+    def policy(request):
+        return "ask", f"Given {request.arguments.get('password')}."
+
+    given = {"user": "ann", "password": "hunter22", "header": "Key {{call:1}}"}
+    host = shop.host(vault, log_in, policy=lambda r: policy(r) if r.position == 2 else "allow")
+    (request,) = (await host.run([Call("", "vault"), Call("", "log_in", given)])).pending
+    assert request.arguments == given | {"header": "Key swordfish"}
+    printed = f"{request} {request.arguments}"
+    assert "ann" in printed and "hunter22" not in printed and "swordfish" not in printed
 
 
 async def test_a_denial_holds_when_the_rules_no_longer_ask(shop):

@@ -166,6 +166,29 @@ async def test_a_server_that_may_forget_is_refused(own_server, join, caplog):
     assert "noeviction" in caplog.text
 
 
+async def test_a_server_that_comes_back_without_its_file_is_refused(own_server):
+    server, work = own_server(persistent=False), Work()
+    with server.client() as client:
+        client.config_set("appendonly", "yes")  # which a restart undoes
+    run = work.on(None, journal=RedisJournal(server.url))
+    work.end.set()
+    assert await run("hold", key="k") == [None]
+    server.restart()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="appendonly yes"):
+            await run("hold", key="k")
+    assert len(work.started) == 1
+
+
+async def test_the_wait_for_a_new_server_is_explained(own_server, join, caplog):
+    work = Work()
+    run = work.on(join(own_server().url, lease=600))
+    assert await run("metered") == ["rate_limited"]
+    assert "just started" in work.results[0].error.message
+    assert await run("write", timeout=0.1) == ["timeout"]
+    assert caplog.text.count("redis_starting") == 1
+
+
 async def test_a_wrong_password_is_logged_without_it(own_server, join, caplog):
     server = own_server()
     with server.client() as client:

@@ -199,3 +199,28 @@ async def test_a_tool_that_says_denied_has_failed(serve):
     async with serve([tool(back_up, confirm=False), shop.refund]) as durable:
         results = await durable.run([Call("a", "back_up"), Call("b", "refund", {"id": 1})])
     assert (outcomes(results), results.pending) == (["denied", "skipped"], ())
+
+
+async def test_a_printed_request_shows_no_secret(serve):
+    @tool(writes="k")
+    async def log_in(user: str, password: Sensitive): ...
+
+    given = {"user": "ann", "password": "hunter22"}
+    async with serve([log_in]) as durable:
+        (request,) = (await durable.run([Call("", "log_in", given)])).pending
+    assert request.arguments == given
+    assert "ann" in repr(request) and "hunter22" not in repr(request)
+
+
+async def test_a_queue_without_workers_is_named(client, queue, serve, caplog):
+    shop = Shop()
+    durable = TemporalOrchestrator(
+        Orchestrator(shop.tools), client, task_queue=queue, worker_timeout=2
+    )
+    waiting = asyncio.create_task(durable.run(CALLS[:1]))
+    async with asyncio.timeout(20):
+        while "no_worker" not in caplog.text:
+            await asyncio.sleep(0.05)
+    assert f"--task-queue {queue}" in caplog.text
+    async with serve(shop.tools):
+        assert outcomes(await waiting) == [[1, 2, 3]]

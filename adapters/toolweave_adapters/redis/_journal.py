@@ -16,6 +16,7 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -26,7 +27,7 @@ from toolweave._clerk import Clerk, Task
 from toolweave._journal import Journal, Record, poll, result_of
 from toolweave._limit import require_positive
 
-from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction
+from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction, server_info
 
 Command = Sequence[Any]
 
@@ -102,10 +103,11 @@ class RedisJournal(Journal):
         require_positive(lease=lease, timeout=timeout)
         if math.inf in (lease, timeout):
             raise ValueError("lease and timeout must be finite")
-        self._client = redis.Redis.from_pool(pool_for(url, timeout))
         self._prefix = prefix_for(namespace, "journal")
-        self._lease, self._allow_volatile = lease, allow_volatile
-        self._checked = False
+        check = partial(_check, f"{self._prefix}format", allow_volatile)
+        self._client = redis.Redis.from_pool(pool_for(url, timeout, redis_connect_func=check))
+        self._lease = lease
+        self._reachable = False
         self._renewed = 0.0
         self._processes: dict[int, tuple[Clerk[Command], dict[str, str]]] = {}
 
@@ -188,8 +190,6 @@ class RedisJournal(Journal):
     def _serve(self, tasks: list[Task[Command]]) -> None:
         replies: list[Any]
         try:
-            if not self._checked:
-                self._check()
             pipeline: Any = self._client.pipeline(transaction=False)
             for command, _ in tasks:
                 pipeline.execute_command(*command)
@@ -198,10 +198,11 @@ class RedisJournal(Journal):
                 for id, owner in list(self._own()[1].items()):
                     pipeline.execute_command(*self._script(_RENEW, id, owner, self._lease))
             replies = pipeline.execute(raise_on_error=False)
+            self._reachable = True
         except Exception as error:
-            if self._checked and isinstance(error, FAILURES):
+            if self._reachable and isinstance(error, FAILURES):
                 complain(error)
-            self._checked, replies = False, [error] * len(tasks)
+            self._reachable, replies = False, [error] * len(tasks)
         for (_, future), reply in zip(tasks, replies, strict=False):
             if isinstance(reply, redis.ReadOnlyError):  # it is a replica now
                 self.close()
@@ -218,16 +219,24 @@ class RedisJournal(Journal):
             return False
         return True
 
-    def _check(self) -> None:
-        info: Any = self._client.info()
+
+def _check(format_key: str, allow_volatile: bool, connection: Any) -> None:
+    """Runs for each new connection, since a server may come back with other settings."""
+    try:
+        connection.on_connect()
+        info = server_info(connection)
         require_no_eviction(info)
-        if not info.get("aof_enabled") and not self._allow_volatile:
+        if info.get("aof_enabled") != "1" and not allow_volatile:
             raise ValueError(
                 "this Redis server would forget the journal when it restarts; "
-                "set `appendonly yes`, or pass allow_volatile=True"
+                "set `appendonly yes` in its configuration file, or pass allow_volatile=True"
             )
-        name = f"{self._prefix}format"
-        version = self._client.get(name) or self._client.set(name, _VERSION, nx=True, get=True)
+        for command in (["GET", format_key], ["SET", format_key, _VERSION, "NX", "GET"]):
+            connection.send_command(*command)
+            if version := connection.read_response():
+                break
         if version not in (None, _VERSION):
-            raise ValueError(f"the journal on Redis is in format {version!s}; upgrade toolweave")
-        self._checked = True
+            raise ValueError(f"the journal on Redis is in format {version}; upgrade toolweave")
+    except BaseException:
+        connection.disconnect()  # or the next command would use it unchecked
+        raise

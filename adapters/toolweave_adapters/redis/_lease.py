@@ -26,6 +26,7 @@ _REFUSALS = {
     "cycle": ("resource_busy", "what it needs is held by a call that is waiting for it"),
     "stuck": ("resource_busy", "what it needs is held by a call that cannot be stopped"),
     "slow": ("rate_limited", "the wait for the tool's limit is too long"),
+    "starting": ("rate_limited", "Redis, which keeps the tool's limit, has only just started"),
     "down": ("unavailable", "the service failed several times in a row and seems down"),
     "unreachable": ("unavailable", "Redis, which guards what it needs, is not available"),
 }

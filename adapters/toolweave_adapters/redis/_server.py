@@ -35,10 +35,24 @@ def prefix_for(namespace: str, part: str) -> str:
     return f"{{{namespace}}}:{part}:"
 
 
+def server_info(connection: Any) -> dict[str, str]:
+    connection.send_command("INFO")
+    lines = connection.read_response().splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
 def require_no_eviction(info: Mapping[str, Any]) -> None:
     """The `volatile-` policies take only keys that are idle and about to expire anyway."""
     if int(info.get("maxmemory", 0)) and info["maxmemory_policy"].startswith("allkeys"):
         raise ValueError("this Redis server may evict any key; set `maxmemory-policy noeviction`")
+
+
+def announce_wait(seconds: float) -> None:
+    with suppress(Exception):
+        # Asked for as an error's would be, so that a host with no logging set up sees it too.
+        if log := logger("toolweave", logging.ERROR):
+            cause = "Redis has just started or lost its data, so it grants nothing for one lease."
+            log.warning("redis_starting", seconds=round(seconds, 1), cause=cause)
 
 
 def complain(error: BaseException) -> None:

@@ -24,7 +24,7 @@ from typing import Any
 import redis
 
 from ._lease import ASKING, HELD, OVER, RedisLease
-from ._server import FAILURES, complain, require_no_eviction
+from ._server import FAILURES, announce_wait, complain, require_no_eviction, server_info
 
 _SAFE = 0.8
 """The share of a lease for which it is trusted. The rest is the call's time to stop."""
@@ -195,9 +195,7 @@ class Worker:
 
     def _sync(self, connection: Any) -> None:
         if self._server is None:
-            connection.send_command("INFO")
-            lines = connection.read_response().splitlines()
-            info = dict(line.split(":", 1) for line in lines if ":" in line)
+            info = server_info(connection)
             require_no_eviction(info)
             # Redis subtracts whole seconds, so its uptime can be up to one too long.
             booted = time.monotonic() - max(0, int(info["uptime_in_seconds"]) - 1)
@@ -217,6 +215,8 @@ class Worker:
             with self.lock:
                 self._changed = dict.fromkeys(leases) | self._changed
             raise
+        if "opens_in" in reply and reply["epoch"] != self._epoch:
+            announce_wait(reply["opens_in"])
         with self.lock:
             self._forgotten = not reply["heard"]
             if self._forgotten:

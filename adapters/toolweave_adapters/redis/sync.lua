@@ -65,7 +65,7 @@ end
 local function wait_for_opening(ticket)
   for _, need in ipairs(ticket.needs) do
     if deadline(ticket, need) < meta.opens then
-      return refuse(ticket, 'slow', meta.opens - now)
+      return refuse(ticket, 'starting', meta.opens - now)
     end
   end
   ticket.waited[ticket.enters[1] and 'claims' or 'rate'] = meta.opens - now
@@ -189,4 +189,5 @@ for name, events in pairs(news) do
     call('PEXPIRE', key('inbox', name), math.ceil(2000 * message.lease))
   end
 end
-return cjson.encode({heard = heard, epoch = meta.epoch, news = news[worker]})
+local opens_in = meta.shut and meta.opens - now
+return cjson.encode({heard = heard, epoch = meta.epoch, opens_in = opens_in, news = news[worker]})

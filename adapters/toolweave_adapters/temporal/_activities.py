@@ -230,6 +230,7 @@ async def _permit(part: Part, job: Job, verdict: Verdict) -> None:
         if verdict.error is None and job.needs_approval:
             verdict.reason, verdict.digest = job.reason, arguments_digest(job)
             verdict.shown = json.dumps(jsonable(job.arguments), ensure_ascii=False)
+            verdict.hidden = part.secrets.hidden(job)
     verdict.alone, verdict.claims = job.alone, part.planner.ordered_among_writes(job)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from toolweave import Call, Error, Event, Media, Request, Result
 from toolweave._executor import CANCELLED
+from toolweave._secrets import guarded
 from toolweave._tool import AnyTool
 
 from ._messages import Entry, Outcome
@@ -87,7 +88,7 @@ class Answers:
                 entry.position,
                 call.id,
                 call.name,
-                json.loads(pending.shown),
+                guarded(json.loads(pending.shown), pending.hidden),
                 pending.reason,
                 entry.item,
                 self._caller,

@@ -160,6 +160,7 @@ class Verdict:
         reason: Why it needs approval, if it does.
         shown, digest: The arguments as an approver sees them, and what the approval is tied to.
         items: One per element, for an `[each]` call.
+        hidden: The parameters that a printed request leaves out.
     """
 
     claims: list[Claim] | None
@@ -172,6 +173,7 @@ class Verdict:
     shown: str = ""
     digest: str = ""
     items: "list[Verdict] | None" = None
+    hidden: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -249,6 +251,7 @@ class Pending:
     read_only: bool
     untrusted: list[str]
     expires: float
+    hidden: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from toolweave import Call, Caller, Decision, Orchestrator, Result
+from toolweave import Call, Caller, Orchestrator, Result
 from toolweave._admission import decided
 from toolweave._audit import REQUEST
 from toolweave._entries import arguments_digest
 from toolweave._errors import Refusal
 from toolweave._executor import Run
 from toolweave._job import Job
+from toolweave._ledger import CHANGED
 from toolweave._options import RunOptions
 from toolweave._planner import Planner
 from toolweave._policy import PAUSED
@@ -18,8 +19,6 @@ from toolweave._references import Document, Path, Reference
 
 from ._messages import Asker, Subject, Work
 from ._tracing import continue_trace, sibling
-
-_CHANGED = Decision(False, None, "Its arguments or its rules changed while the batch was paused.")
 
 
 def caller_of(asker: Asker | None) -> Caller | str | None:
@@ -160,4 +159,4 @@ class Part(Run):
     def _ask(self, job: Job) -> None:
         decision, verdict = self._subject.decision, self._subject.verdict
         same = verdict is not None and verdict.digest == arguments_digest(job)
-        decided(self, job, decision if same and decision is not None else _CHANGED)
+        decided(self, job, decision if same and decision is not None else CHANGED)

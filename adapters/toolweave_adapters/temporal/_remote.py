@@ -4,15 +4,18 @@ It is a `Run`, so streams, events, deadlines, cancellation and the batch's span 
 """
 
 import asyncio
+import logging
 import os
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from temporalio.api.enums.v1 import EventType
+from temporalio.api.enums.v1 import EventType, TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import WorkflowFailureError, WorkflowHandle
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.converter import WorkflowSerializationContext
@@ -26,7 +29,8 @@ from toolweave._errors import shorten
 from toolweave._executor import Run
 from toolweave._job import Job
 from toolweave._json import jsonable
-from toolweave._ledger import keyed_id
+from toolweave._ledger import check_id, keyed_id
+from toolweave._log import logger
 from toolweave._options import RunOptions
 
 from ._answers import Answers
@@ -41,6 +45,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_PROMPT = 32_000
+_QUIET = 5.0
+"""Seconds after which a client that is still waiting checks that there are workers."""
 _PASSING = {
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -100,9 +106,11 @@ class Remote(Run):
         self._stopping.set()
 
     async def reopen(self, batch_id: str, decisions: list[tuple[str, Decision]]) -> None:
+        check_id(batch_id)
         self.id, self._visit.decisions = batch_id, decisions
         async with asyncio.timeout(self.options.get("timeout")):
-            admission = await self._admission()
+            with self._explaining():
+                admission = await self._admission()
         self._calls += (Call(id, name) for id, name in admission.calls)
         self._attachment, self._sent = admission.attachment, True
         self.begin()
@@ -123,7 +131,8 @@ class Remote(Run):
                 async with asyncio.timeout(None) as deadline:
                     stopper = asyncio.create_task(self._stop(deadline))
                     try:
-                        await work()
+                        with self._explaining():
+                            await work()
                     finally:
                         stopper.cancel()
         except TimeoutError:
@@ -132,6 +141,29 @@ class Remote(Run):
             )
         except Exception as error:
             self.failure = self.failure or error
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """A queue that nobody serves, perhaps for a misspelt name, would look like a hang."""
+        check = asyncio.create_task(self._look_for_workers())
+        try:
+            yield
+        finally:
+            check.cancel()
+
+    async def _look_for_workers(self) -> None:
+        client, queue = self.host.client, self.host.task_queue
+        await asyncio.sleep(min(self.host.worker_timeout, _QUIET))
+        request = DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        with suppress(RPCError):
+            found = await client.workflow_service.describe_task_queue(request)
+            if not found.pollers and (log := logger("toolweave", logging.ERROR)):
+                cause = f"The batch waits for `toolweave worker --task-queue {queue}`."
+                log.error("no_worker", batch=self.id, namespace=client.namespace, error=cause)
 
     async def _stop(self, deadline: asyncio.Timeout) -> None:
         await self._stopping.wait()

@@ -388,6 +388,7 @@ class Round:
             entry.pending = Pending(
                 reason, shown, not step.writes, outcome.untrusted, record.expires
             )
+            entry.pending.hidden = record.verdict.hidden
         elif error is not None and error.retryable and not outcome.attempts:
             self.left_open = True  # such as while Redis was away
         elif step.cause is None and self.aborted is None:
