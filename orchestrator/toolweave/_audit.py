@@ -42,7 +42,7 @@ def audit(run: "Run", job: Job, event: str, prompt: Any) -> str:
         "item": job.item,
         "call_id": job.call.id,
         "caller": identity_of(run.caller),
-        "prompt": prompt and secrets.scrub(prompt),
+        "prompt": prompt and secrets.prompt(prompt),
         "tool": job.name,
         "written": secrets.written(job, run.host._has_secrets),
         "resolved": secrets.resolved(job),

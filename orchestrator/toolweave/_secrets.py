@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from pydantic import BaseModel
+
 from ._errors import MASK
 from ._job import Job
 from ._json import jsonable, leaves, read_back
@@ -36,11 +38,16 @@ class Secrets:
     def __init__(self) -> None:
         self._spellings: dict[str, None] = {}
         self._by_length: dict[int, set[str]] = {}
+        self._prompt: Any = None
 
     def learn(self, job: Job) -> None:
         found = list(job.borrowed or ())
         if hasattr(job, "given") and job.tool.secrets:
             _hide(job.given, job.tool.secrets, found)
+            # Validation may have trimmed or converted it, or supplied it as a default.
+            for name, value in (job.arguments or {}).items():
+                if name in job.given or name in job.tool.secrets:
+                    _hide({name: _revealed(value)}, job.tool.secrets, found)
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
@@ -54,9 +61,16 @@ class Secrets:
                 self.add(forms)
 
     def add(self, spellings: Collection[str]) -> None:
-        self._spellings |= dict.fromkeys(spellings)
         for spelling in spellings:
-            self._by_length.setdefault(len(spelling), set()).add(spelling)
+            if spelling not in self._spellings:
+                self._spellings[spelling] = self._prompt = None
+                self._by_length.setdefault(len(spelling), set()).add(spelling)
+
+    def prompt(self, prompt: Any) -> Any:
+        """The batch's prompt, scrubbed once for all the records that repeat it."""
+        if self._prompt is None:
+            self._prompt = self.scrub(prompt)
+        return self._prompt
 
     def scrub(self, value: Any) -> Any:
         """A JSON value without the secrets."""
@@ -129,6 +143,17 @@ class Secrets:
             return self.scrub(read_back(job.result.json))
         except ValueError:  # too deep to read back
             return self.scrub(job.result.json)
+
+
+def _revealed(value: Any) -> Any:
+    """The JSON form, but with what each `SecretStr` holds."""
+    if hasattr(value, "get_secret_value"):
+        value = value.get_secret_value()
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _revealed(inner) for key, inner in value.items()}
+    return [_revealed(inner) for inner in value] if isinstance(value, list) else jsonable(value)
 
 
 def _starts(text: str, length: int, secrets: set[str]) -> Iterator[int]:

@@ -1,5 +1,9 @@
-import pytest
+from typing import Annotated
 
+import pytest
+from pydantic import BaseModel, BeforeValidator, SecretStr
+
+from toolweave import Call, Orchestrator, Sensitive, tool
 from toolweave._secrets import Secrets
 
 
@@ -19,3 +23,24 @@ def test_no_part_of_a_secret_is_left(known, text, scrubbed, others):
     secrets = Secrets()
     secrets.add([*known, *(f"{n:04}" for n in range(others))])
     assert secrets.scrub(text) == scrubbed.replace("#", "*" * 10)
+
+
+@pytest.mark.anyio
+async def test_a_secret_is_known_in_the_form_that_validation_gave_it():
+    class Login(BaseModel):
+        password: Annotated[SecretStr, BeforeValidator(str.strip)]
+
+    @tool(writes="k", confirm=False)
+    async def log_in(login: Login, pin: Annotated[int, Sensitive]):
+        raise ValueError(f"{login.password.get_secret_value()},{pin}")
+
+    given = {"login": {"password": " hunter22 "}, "pin": 4711.0}
+    (result,) = await Orchestrator([log_in]).run([Call("", "log_in", given)])
+    assert result.error.message == "ValueError: **********,**********"
+
+
+def test_the_prompt_is_scrubbed_again_when_a_secret_is_learnt():
+    secrets = Secrets()
+    assert secrets.prompt("use abcd") == "use abcd"
+    secrets.add(["abcd"])
+    assert secrets.prompt("use abcd") == "use **********"
