@@ -180,6 +180,24 @@ async def test_a_server_that_comes_back_without_its_file_is_refused(own_server):
     assert len(work.started) == 1
 
 
+async def test_a_server_that_is_loading_its_file_is_only_unavailable(own_server):
+    server = own_server("--key-load-delay", "100")
+    journal = RedisJournal(server.url)
+    with server.client() as client, client.pipeline(transaction=False) as pipeline:
+        for number in range(5000):
+            pipeline.set(number, "")
+        pipeline.execute()
+    await journal.save("b", {"name": "text"})
+    restart, causes = asyncio.create_task(asyncio.to_thread(server.restart)), []
+    while not restart.done():
+        try:
+            await journal.load("b")
+        except ConnectionError as error:
+            causes.append(str(error))
+    assert any("loading" in cause for cause in causes)
+    assert await journal.load("b") == {"name": "text"}
+
+
 async def test_the_wait_for_a_new_server_is_explained(own_server, join, caplog):
     work = Work()
     run = work.on(join(own_server().url, lease=600))

@@ -224,6 +224,9 @@ def _check(format_key: str, allow_volatile: bool, connection: Any) -> None:
     """Runs for each new connection, since a server may come back with other settings."""
     try:
         connection.on_connect()
+        # First, because it fails while the server loads its file, when INFO says that it has none.
+        connection.send_command("GET", format_key)
+        version = connection.read_response()
         info = server_info(connection)
         require_no_eviction(info)
         if info.get("aof_enabled") != "1" and not allow_volatile:
@@ -231,10 +234,9 @@ def _check(format_key: str, allow_volatile: bool, connection: Any) -> None:
                 "this Redis server would forget the journal when it restarts; "
                 "set `appendonly yes` in its configuration file, or pass allow_volatile=True"
             )
-        for command in (["GET", format_key], ["SET", format_key, _VERSION, "NX", "GET"]):
-            connection.send_command(*command)
-            if version := connection.read_response():
-                break
+        if version is None:
+            connection.send_command("SET", format_key, _VERSION, "NX", "GET")
+            version = connection.read_response()
         if version not in (None, _VERSION):
             raise ValueError(f"the journal on Redis is in format {version}; upgrade toolweave")
     except BaseException:
