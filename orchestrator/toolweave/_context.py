@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
-UNRECOGNISABLE = "(no id)"
+UNRECOGNISABLE = " (no id) "
 """In the identity of a caller that could not be told from another next time."""
 
 
@@ -59,21 +59,26 @@ def scopes_of(caller: Any) -> Collection[str]:
 
 def identity_of(caller: Any) -> str | None:
     """Text that is equal for the same caller in any process."""
-    if caller is None or isinstance(caller, str):
-        return caller
+    if caller is None:
+        return None
+    if isinstance(caller, str | int | UUID):
+        return _escaped(caller)
     if (id := _optional(caller, "id")) is not None:
         tenant = _optional(caller, "tenant")
-        return str(id) if tenant is None else f"{id} (tenant {tenant})"
-    if isinstance(caller, int | UUID):
-        return str(caller)
+        return _escaped(id) if tenant is None else f"{_escaped(id)} (tenant {tenant})"
     # Its fields may hold a token, so only a digest of them is written out.
     state = caller if isinstance(caller, Mapping) else getattr(caller, "__dict__", None)
     text = repr(sorted(state.items(), key=repr) if state else caller)
     names = (_optional(caller, field) for field in ("user", "user_id", "username", "sub", "name"))
     name = next((one for one in names if isinstance(one, str | int)), type(caller).__name__)
     if " at 0x" in text:  # an address may be another caller's a moment later
-        return f"{name} {UNRECOGNISABLE} {os.urandom(8).hex()}"
-    return f"{name} {sha256(text.encode(errors='replace')).hexdigest()[:32]}"
+        return f"{_escaped(name)}{UNRECOGNISABLE}{os.urandom(8).hex()}"
+    return f"{_escaped(name)} ({sha256(text.encode(errors='replace')).hexdigest()[:32]})"
+
+
+def _escaped(id: object) -> str:
+    """Users may choose their ids, and none is to read as another's id and tenant."""
+    return str(id).replace("(", "((")
 
 
 class Arguments(dict[str, Any]):

@@ -233,3 +233,11 @@ def test_secrets_reach_no_error_log_or_record(name, extra):
 def test_nothing_is_printed(capfd):
     Orchestrator([use]).run_sync(calls(("use", {"text": "x"}), "nope"))
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.anyio
+async def test_an_id_cannot_pass_for_another_callers_id_and_tenant():
+    orchestrator, _ = shop()
+    paused = await orchestrator.run(calls(("small", {"x": 50})), caller=Caller("a", tenant="b"))
+    with pytest.raises(PermissionError):
+        await orchestrator.resume(paused.id, {1: True}, caller="a (tenant b)")

@@ -28,6 +28,7 @@ from toolweave import Batch, Call, Context, Decision, Error, Request, Result, To
 from toolweave._errors import as_tool_error
 from toolweave._json import jsonable
 from toolweave._policy import Ruling
+from toolweave._secrets import guarded
 from toolweave._tool import AnyTool
 
 from .._render import render
@@ -246,7 +247,8 @@ class HostedTurn:
         return ruling  # type: ignore[no-any-return]
 
     def _typed(self, request: Request) -> Request:
-        return replace(request, arguments=self._tools[request.name].typed(request.arguments))
+        typed = self._tools[request.name].typed(request.arguments)
+        return replace(request, arguments=guarded(typed, getattr(request.arguments, "hidden", ())))
 
     def _is_missing(self, position: int) -> bool:
         """Hosts offer calls in order. One that is merely queued is behind all that wait here."""

@@ -24,6 +24,7 @@ def form(pending: Sequence[Request], orchestrator: Orchestrator) -> types.Elicit
     for request in pending:
         title = request.name if len(pending) == 1 else f"{request.name} (call {_place(request)})"
         hidden = orchestrator.tools[request.name].secrets
+        hidden = hidden.union(getattr(request.arguments, "hidden", ()))
         arguments = json.dumps(_masked(jsonable(request.arguments), hidden), ensure_ascii=False)
         paragraphs.append(f"Run {_visible(title)}? {request.reason}\n{_visible(arguments)}")
         boxes[_field(request)] = {"type": "boolean", "title": f"Run {title}", "default": False}
