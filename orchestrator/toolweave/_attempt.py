@@ -23,7 +23,7 @@ from ._leasing import take_lease
 from ._limit import NEVER, Need
 from ._runtime import AsyncioRuntime, Scope, Signal
 from ._threads import ThreadCall
-from ._ticket import ENDED, GRANTED, WAITING, Ticket
+from ._ticket import ENDED, GRANTED, WAITING, Ticket, notify
 
 if TYPE_CHECKING:
     import asyncio
@@ -36,11 +36,6 @@ CURRENT: ContextVar["Attempt | None"] = ContextVar("toolweave_attempt", default=
 _NEEDS_ASYNCIO = Error("tool_error", "Not run: its limit is an AsyncLimiter, which needs asyncio.")
 _SUPERSEDED = Error("cancelled", "Another attempt finished first.")
 _NOTHING: Any = object()
-
-
-def notify(tickets: Sequence[Ticket]) -> None:
-    for ticket in tickets:
-        ticket.notice()
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -93,8 +88,7 @@ class Attempt(Ticket):
         if self.job.tool.asyncio_only and not isinstance(run.runtime, AsyncioRuntime):
             self._conclude(_NEEDS_ASYNCIO)
         elif self.claims or self.needs:
-            for ticket in GATE.request(self, run.now()):
-                ticket.notice()
+            notify(GATE.request(self, run.now()))
         else:
             self.status = GRANTED
             self._look()
@@ -367,8 +361,7 @@ class Attempt(Ticket):
         if self._lease is not None:
             self._lease.release(self._retry_after, self._healthy)
         if self.claims or self.needs:
-            for ticket in GATE.release(self, run.now()):
-                ticket.notice()
+            notify(GATE.release(self, run.now()))
         else:
             self.status = ENDED
 

@@ -13,6 +13,7 @@ from ._calls import Error
 
 _MAX_MESSAGE = 2000
 MASK = "**********"
+CHECK = "Check whether it took effect before calling it again."
 
 
 class ToolError(Exception):
@@ -52,6 +53,12 @@ class Refusal(Exception):
 
     def __init__(self, code: str, message: str, suggestion: str | None = None) -> None:
         self.error = Error(code, message, False, suggestion)
+
+
+def outcome_unknown(cause: str, retryable: bool = False) -> Error:
+    return Error(
+        "outcome_unknown", f"{cause} It may or may not have taken effect.", retryable, CHECK
+    )
 
 
 def shorten(text: str, limit: int = 80) -> str:

@@ -229,7 +229,7 @@ class Run:
                     or self.parent is not None
                     or self._flights.join(self, job)
                 ):
-                    Attempt().request(self, job)
+                    self.attempt(job)
             except Exception as error:
                 self.mishap(job, error)
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ._calls import Error
-from ._errors import Refusal, ToolError, as_tool_error, timed_out
+from ._errors import CHECK, Refusal, ToolError, as_tool_error, outcome_unknown, timed_out
 from ._gate import MAX_PAUSE
 from ._job import Job
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.2, 10.0
-CHECK = "Check whether it took effect before calling it again."
 LOST = Error("outcome_unknown", "Its hold on what it touches was lost while it ran.", False, CHECK)
 _UNLEASED = Error("resource_busy", "Not run: its hold on what it touches was lost.", True)
 
@@ -56,8 +55,7 @@ def failure_of(
     transient = error.retryable
     cut_short = stopped is not None or raised is None or error.code == "cancelled"
     if job.writes and (cut_short or (raised is not None and timed_out(raised))):
-        message = f"{error.message} It may or may not have taken effect."
-        error = job.unknown = Error("outcome_unknown", message, job.tool.idempotent, CHECK)
+        error = job.unknown = outcome_unknown(error.message, job.tool.idempotent)
     elif transient and not job.tool.idempotent and not isinstance(raised, ToolError):
         error = Error(error.code, error.message, False, CHECK)
     return Failure(error, transient, retry_after)

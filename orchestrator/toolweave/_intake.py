@@ -6,6 +6,7 @@ from typing import cast
 import anyio
 
 from ._calls import Call, Decisions, Error, Results, TurnCutOff
+from ._errors import CHECK
 from ._executor import CANCELLED, Run
 from ._ledger import keyed_id
 from ._options import RunOptions
@@ -16,7 +17,7 @@ _ELSEWHERE = Error(
     "outcome_unknown",
     "Another run of this batch had not finished in time.",
     True,
-    "Check whether it took effect before calling it again.",
+    CHECK,
 )
 
 

@@ -15,7 +15,7 @@ from ._coordinator import Lease
 from ._errors import ToolError
 from ._gate import GATE
 from ._limit import NEVER, Need
-from ._ticket import GRANTED, WAITING, Ticket
+from ._ticket import GRANTED, WAITING, notify
 
 if TYPE_CHECKING:
     from ._attempt import Attempt
@@ -41,7 +41,7 @@ async def take_lease(
         if asking and attempt.needs:
             for start in attempt.starts:
                 start.time = -NEVER  # it has not happened, so it takes none of the rate
-            _notify(GATE.release(attempt, run.now()))
+            notify(GATE.release(attempt, run.now()))
 
     while True:
         asking = True
@@ -62,7 +62,7 @@ async def take_lease(
         if attempt.status == GRANTED:
             return lease
         try:
-            _notify(GATE.request(attempt, run.now()))
+            notify(GATE.request(attempt, run.now()))
             if await _granted(run, attempt, run.now() + _GRACE):
                 return lease
         except BaseException:
@@ -75,7 +75,7 @@ async def take_lease(
 async def _granted(run: "Run", attempt: "Attempt", give_up: float) -> bool:
     while attempt.status == WAITING and (now := run.now()) < give_up:
         if attempt.alarm <= now:
-            _notify(GATE.poke(attempt, now))
+            notify(GATE.poke(attempt, now))
             continue
         attempt.noticed = noticed = run.runtime.signal()
         if (when := min(attempt.alarm, give_up)) != NEVER:
@@ -84,8 +84,3 @@ async def _granted(run: "Run", attempt: "Attempt", give_up: float) -> bool:
     if error := attempt.refusal:
         raise ToolError(error.message, code=error.code, retryable=True, suggestion=error.suggestion)
     return attempt.status == GRANTED
-
-
-def _notify(tickets: Sequence[Ticket]) -> None:
-    for ticket in tickets:
-        ticket.notice()

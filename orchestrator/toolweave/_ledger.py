@@ -21,7 +21,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ._audit import INTENT, REQUEST, audit, event_of
-from ._calls import Call, Decision, Decisions, Error, Result
+from ._calls import Call, Decision, Decisions, Result
 from ._context import UNRECOGNISABLE, identity_of
 from ._entries import (
     VERSION,
@@ -33,7 +33,7 @@ from ._entries import (
     stored_calls,
     write_result,
 )
-from ._errors import ToolError, as_tool_error, mask, shorten
+from ._errors import ToolError, as_tool_error, outcome_unknown, shorten
 from ._job import Job
 from ._json import jsonable
 from ._log import logger
@@ -41,12 +41,7 @@ from ._log import logger
 if TYPE_CHECKING:
     from ._executor import Run
 
-_INTERRUPTED = Error(
-    "outcome_unknown",
-    "It was started before, and its end was never recorded. It may or may not have taken effect.",
-    False,
-    "Check whether it took effect before calling it again.",
-)
+_INTERRUPTED = outcome_unknown("It was started before, and its end was never recorded.")
 _EXPIRED = Decision(False, None, "The request for approval expired.")
 CHANGED = Decision(False, None, "Its arguments or its rules changed while the batch was paused.")
 
@@ -324,7 +319,7 @@ class Ledger:
 
     def _complain(self, error: Exception) -> None:
         run = self._run
-        cause, trace = mask(run.secrets.scrub(as_tool_error(error).message)), run.trace
+        cause, trace = run.clean(as_tool_error(error).message), run.trace
         with suppress(Exception):  # a full disk fails the log too, and the batch must still end
             if log := logger("toolweave", logging.ERROR):
                 log.error("journal_failed", batch=run.id, error=cause, trace_id=trace and trace.id)

@@ -145,3 +145,9 @@ class Ticket:
 
     def _stalled(self, seen: "dict[Ticket, bool]") -> bool:
         return any(waiter.deadlocked(seen) for waiter in self.waiting_below or ())
+
+
+def notify(tickets: Sequence[Ticket]) -> None:
+    """Pass on what the gate returned, once its lock is free."""
+    for ticket in tickets:
+        ticket.notice()

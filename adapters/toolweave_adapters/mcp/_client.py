@@ -13,7 +13,7 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
 from toolweave import ToolError, tool
-from toolweave._errors import as_tool_error
+from toolweave._errors import CHECK, as_tool_error
 from toolweave._json import jsonable
 from toolweave._tool import AnyTool, ToolOptions
 
@@ -161,7 +161,7 @@ class _Server:
             return ToolError(
                 f"{message} The call may or may not have taken effect.",
                 code="outcome_unknown",
-                suggestion="Check whether it took effect before calling it again.",
+                suggestion=CHECK,
             )
         transient = isinstance(error, ConnectionClosedError | RequestTimeoutError)
         return ToolError(message, retryable=transient and not self._gone)

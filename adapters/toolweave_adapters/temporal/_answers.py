@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from toolweave import Call, Error, Event, Media, Request, Result
+from toolweave._errors import outcome_unknown
 from toolweave._executor import CANCELLED
 from toolweave._secrets import guarded
 from toolweave._tool import AnyTool
 
 from ._messages import Entry, Outcome
-from ._step import unknown
 
 
 class Answers:
@@ -48,7 +48,7 @@ class Answers:
             if position not in self._results:
                 error = reason or CANCELLED
                 if cause is not None and not (call.name in tools and tools[call.name].read_only):
-                    error = unknown(cause)
+                    error = outcome_unknown(cause)
                 self.take([Entry(position, None, 0.0, Outcome(error, timestamp=time.time()))])
 
     def results(self) -> list[Result]:

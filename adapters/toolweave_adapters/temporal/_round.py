@@ -19,6 +19,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from toolweave._calls import Decision, Error
+from toolweave._errors import outcome_unknown
 from toolweave._policy import PAUSED, denial
 from toolweave._scheduler import ASK, ASKING, BIND, REKEY, SETTLE, START, Command, Scheduler
 
@@ -36,7 +37,7 @@ from ._messages import (
 )
 from ._records import EXPIRED, Record, Records
 from ._room import FULL, MAX_PAYLOAD, MAX_SECONDS, OVERSIZE
-from ._step import DurableStep, unknown
+from ._step import DurableStep
 
 _MAX_LOSSES = 4
 _ONCE = RetryPolicy(maximum_attempts=1)
@@ -332,7 +333,7 @@ class Round:
         if began and not asking:
             record.attempts += 1
             if step.writes:
-                record.unknown = unknown(_LOST.message, record.planned.idempotent)
+                record.unknown = outcome_unknown(_LOST.message, record.planned.idempotent)
                 if not record.planned.idempotent:
                     record.outcome = self._outcome(step, record.unknown)
         if record.outcome is None and self.aborted is None:

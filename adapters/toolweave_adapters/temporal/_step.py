@@ -4,17 +4,10 @@ from collections.abc import Sequence
 
 from temporalio import workflow
 
-from toolweave._calls import Error
 from toolweave._scheduler import Step
 
 from ._messages import Outcome
 from ._records import Record
-
-
-def unknown(cause: str, retryable: bool = False) -> Error:
-    message = f"{cause} It may or may not have taken effect."
-    advice = "Check whether it took effect before calling it again."
-    return Error("outcome_unknown", message, retryable, advice)
 
 
 class DurableStep(Step):
