@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["support.journals", "support.redis_server"]
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(

@@ -1,14 +1,14 @@
 """Provider formats for toolweave. None of them needs its provider's SDK."""
 
-from ._adapter import Adapter
-from ._agent import Conversation
-from ._anthropic import AnthropicMessages
-from ._assembler import ProviderError
-from ._bedrock import BedrockConverse
-from ._chat import OpenAIChat
-from ._gemini import GeminiContent
-from ._responses import OpenAIResponses
-from ._turn import ModelEvent, Turn
+from ._providers.adapter import Adapter
+from ._providers.agent_loop import Conversation
+from ._providers.assembler import ProviderError
+from ._providers.formats.anthropic import AnthropicMessages
+from ._providers.formats.bedrock import BedrockConverse
+from ._providers.formats.chat import OpenAIChat
+from ._providers.formats.gemini import GeminiContent
+from ._providers.formats.responses import OpenAIResponses
+from ._providers.turn import ModelEvent, Turn
 
 __all__ = [
     "Adapter",

@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 from toolweave import Orchestrator
 
-from ._declare import Declare
-from ._extras import needs_extra
-from ._hosted import HostOptions, Seat, Toolbox
+from ._common.declare import Declare
+from ._common.extras import needs_extra
+from ._frameworks import HostOptions, Seat, Toolbox
 
 with needs_extra("langgraph"):
     from langchain import agents
@@ -21,8 +21,8 @@ with needs_extra("langgraph"):
     from langgraph.prebuilt.tool_node import ToolCallRequest
     from langgraph.runtime import get_runtime
 
-    from ._hosted.graphs import Handler, definition, executor, message_in, output_of
-    from ._hosted.steps import Steps
+    from ._frameworks.graphs import Handler, definition, executor, message_in, output_of
+    from ._frameworks.steps import Steps
 
 __all__ = ["ToolweaveMiddleware", "create_agent"]
 

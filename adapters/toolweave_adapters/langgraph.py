@@ -12,9 +12,9 @@ from typing import Any
 
 from toolweave import Orchestrator
 
-from ._declare import Declare
-from ._extras import needs_extra
-from ._hosted import Answer, Fate, HostedTurn, Seat, Toolbox
+from ._common.declare import Declare
+from ._common.extras import needs_extra
+from ._frameworks import Answer, Fate, HostedTurn, Seat, Toolbox
 
 with needs_extra("langgraph"):
     from langchain_core.messages import AIMessage
@@ -28,7 +28,7 @@ with needs_extra("langgraph"):
     from langgraph.runtime import get_runtime
     from langgraph.types import Command
 
-    from ._hosted.graphs import (
+    from ._frameworks.graphs import (
         Handler,
         definition,
         executor,

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from toolweave import Call, Orchestrator
 
-from ._declare import Declare
-from ._extras import needs_extra
-from ._hosted import Fate, HostedTurn, Seat, Toolbox
+from ._common.declare import Declare
+from ._common.extras import needs_extra
+from ._frameworks import Fate, HostedTurn, Seat, Toolbox
 
 with needs_extra("openai-agents"):
     from agents import (
@@ -32,7 +32,7 @@ with needs_extra("openai-agents"):
     from agents.strict_schema import ensure_strict_json_schema
     from agents.tool_context import ToolContext
 
-    from ._hosted.agents import Original, Verdicts, awaited, notice_errors
+    from ._frameworks.agents import Original, Verdicts, awaited, notice_errors
 
 __all__ = ["weave"]
 

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from toolweave import Call, Orchestrator
 
-from ._declare import Declare
-from ._extras import needs_extra
-from ._hosted import Answer, Fate, HostedTurn, HostTool, Reply, Seat, Toolbox
+from ._common.declare import Declare
+from ._common.extras import needs_extra
+from ._frameworks import Answer, Fate, HostedTurn, HostTool, Reply, Seat, Toolbox
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import RunContext, ToolDefinition

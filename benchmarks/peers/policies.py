@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
-from toolweave import Call, Limit, Orchestrator, ToolError, _executor, tool
-from toolweave._tool import AnyTool
+from toolweave import Call, Limit, Orchestrator, ToolError, tool
+from toolweave._execution import run as _executor
+from toolweave._tools.tool import AnyTool
 from toolweave_harness.bench.clock import VirtualLoop
 
 from .measure import batch_of, print_table

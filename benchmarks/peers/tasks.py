@@ -26,9 +26,9 @@ from jsonschema_rs import is_valid
 
 from peers.tasks_model import ANSWER, Count, Model, Speeds, VirtualLoop, compact, estimate
 from toolweave import Call, Orchestrator, tool
-from toolweave._tool import AnyTool
+from toolweave._tools.tool import AnyTool
 from toolweave_adapters import OpenAIChat
-from toolweave_adapters._definitions import portable
+from toolweave_adapters._common.definitions import portable
 from toolweave_harness.bfcl import Function
 from toolweave_harness.importers import ImportedPlan, read_bfcl, read_nestful, stand_ins
 

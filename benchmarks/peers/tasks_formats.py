@@ -35,7 +35,7 @@ async def least(run: Callable[[], Awaitable[object]], repeats: int, rounds: int 
 
 
 async def main() -> None:
-    wires = import_module("formats.wires")
+    wires = import_module("support.wires")
     orchestrator = Orchestrator([look], max_argument_size=2_000_000)
     print(f"| CPU µs per call, batch of | {' | '.join(map(str, SIZES))} |\n|---{'|--:' * 4}|")
     rows: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-from .cli import app
+from .cli.main import app
 
 if __name__ == "__main__":
     app(prog_name="toolweave")

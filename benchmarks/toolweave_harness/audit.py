@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from toolweave import Journal, SQLiteJournal
-from toolweave._errors import shorten
-from toolweave._journal import Record
+from toolweave._base.errors import shorten
+from toolweave._journal.protocol import Record
 
 from .files import InputError
 from .terminal import printable, to_json

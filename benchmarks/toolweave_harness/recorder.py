@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from toolweave import Orchestrator
-from toolweave._executor import Run
+from toolweave._execution.run import Run
 
 from .bench.capture import Capture
 from .bench.script import Batch, write_line

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from toolweave import tool
-from toolweave._errors import Refusal
-from toolweave._references import Reference, scan
-from toolweave._tool import AnyTool
+from toolweave._base.errors import Refusal
+from toolweave._planning.references.syntax import Reference, scan
+from toolweave._tools.tool import AnyTool
 from toolweave_harness.bfcl import Function
 
 if TYPE_CHECKING:

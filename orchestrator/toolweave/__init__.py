@@ -2,26 +2,28 @@
 
 from typing import TYPE_CHECKING
 
-from ._batch import Batch
-from ._calls import Call, Decision, Error, Event, Media, Request, Result, Results, TurnCutOff
-from ._context import Caller, Context
-from ._errors import ToolError
-from ._journal import Journal, MemoryJournal
-from ._limit import Limit
-from ._marks import Quote, Sensitive, Verbatim
+from ._base.calls import Call, Decision, Error, Event, Media, Request, Result, Results, TurnCutOff
+from ._base.context import Caller, Context
+from ._base.errors import ToolError
+from ._execution.batch import Batch
+from ._journal.protocol import Journal, MemoryJournal
 from ._orchestrator import Orchestrator
-from ._otlp import configure_tracing
-from ._plan import Plan
-from ._tool import Cache, Tool, tool
+from ._planning.plan import Plan
+from ._scheduling.limit import Limit
+from ._telemetry.setup import configure_tracing
+from ._tools.annotations import Quote, Sensitive, Verbatim
+from ._tools.tool import Cache, Tool, tool
 
 if TYPE_CHECKING:
-    from ._sqlite import SQLiteJournal
+    from ._journal.sqlite import SQLiteJournal
 else:
 
     def __getattr__(name):
         if name != "SQLiteJournal":
             raise AttributeError(f"module 'toolweave' has no attribute '{name}'")
-        from ._sqlite import SQLiteJournal  # only those who use it pay for importing sqlite3
+        from ._journal.sqlite import (
+            SQLiteJournal,  # only those who use it pay for importing sqlite3
+        )
 
         return SQLiteJournal
 

@@ -5,25 +5,25 @@ from copy import copy
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from ._batch import Batch
-from ._cache import Flights
-from ._calls import Call, Decisions, Results
-from ._coordinator import Coordinator
-from ._errors import listing
-from ._executor import Run
-from ._instructions import INSTRUCTIONS
-from ._intake import Calls, feed, outcome, reopen
-from ._job import Job
-from ._journal import Journal, MemoryJournal
-from ._limit import Capacity, Need, require_count, require_positive
-from ._options import ResumeOptions, RunOptions, Sizes
-from ._plan import Plan
-from ._planner import Planner
-from ._policy import Approver, Policy
-from ._runtime import run_blocking
-from ._table import ClaimTable
-from ._ticket import Ticket
-from ._tool import AnyTool, Tool, tool
+from ._base.calls import Call, Decisions, Results
+from ._base.errors import listing
+from ._base.options import ResumeOptions, RunOptions, Sizes
+from ._execution.batch import Batch
+from ._execution.cache import Flights
+from ._execution.feed import Calls, feed, outcome, reopen
+from ._execution.run import Run
+from ._journal.protocol import Journal, MemoryJournal
+from ._loop.backend import run_blocking
+from ._permissions.policy import Approver, Policy
+from ._planning.job import Job
+from ._planning.plan import Plan
+from ._planning.planner import Planner
+from ._planning.references.instructions import INSTRUCTIONS
+from ._scheduling.claim_table import ClaimTable
+from ._scheduling.coordinator import Coordinator
+from ._scheduling.gate_request import Ticket
+from ._scheduling.limit import Capacity, Need, require_count, require_positive
+from ._tools.tool import AnyTool, Tool, tool
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

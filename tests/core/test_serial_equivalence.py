@@ -6,9 +6,9 @@ import random
 import anyio
 import pytest
 
-from serial_cases import World, approve, conflict, make_case, outcomes, serial
+from support.serial_cases import World, approve, conflict, make_case, outcomes, serial
+from support.virtual_time import virtual
 from toolweave import Limit, Orchestrator
-from virtual_time import virtual
 
 SEEDS = range(1500)
 WORLD = World(tick=1)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter
 
-from batches import calls
+from support.batches import calls
 from toolweave import (
     Caller,
     Context,
@@ -19,7 +19,7 @@ from toolweave import (
     ToolError,
     tool,
 )
-from toolweave._gate import GATE
+from toolweave._scheduling.gate import GATE
 
 CALLS = int(os.environ.get("TOOLWEAVE_SOAK", 20_000))
 ROUNDS = 10

@@ -1,6 +1,6 @@
 """Use the tools of MCP servers, and offer tools to MCP hosts."""
 
-from .._extras import needs_extra
+from .._common.extras import needs_extra
 
 with needs_extra("mcp"):
     import mcp  # noqa: F401

@@ -7,9 +7,9 @@ from typing import Any
 from mcp import types
 
 from toolweave import Decision, Orchestrator, Request
-from toolweave._calls import Decisions
-from toolweave._errors import MASK
-from toolweave._json import jsonable
+from toolweave._base.calls import Decisions
+from toolweave._base.errors import MASK
+from toolweave._base.json import jsonable
 
 
 def can_ask(capabilities: types.ClientCapabilities | None) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 import anyio
 
 from toolweave import Call, Orchestrator
-from toolweave._claims import Claim
-from toolweave._planner import Planner
-from toolweave._table import ClaimTable
+from toolweave._planning.planner import Planner
+from toolweave._scheduling.claim_table import ClaimTable
+from toolweave._scheduling.claims import Claim
 
 
 class Arrivals:

@@ -13,11 +13,11 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
 from toolweave import ToolError, tool
-from toolweave._errors import CHECK, as_tool_error
-from toolweave._json import jsonable
-from toolweave._tool import AnyTool, ToolOptions
+from toolweave._base.errors import CHECK, as_tool_error
+from toolweave._base.json import jsonable
+from toolweave._tools.tool import AnyTool, ToolOptions
 
-from .._declare import Declare, layered, options_for
+from .._common.declare import Declare, layered, options_for
 from ._content import text_of, value_of
 from ._official import declarations_for
 from ._scope import scoped

@@ -10,8 +10,8 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from toolweave import tool
-from toolweave._errors import as_tool_error, mask
-from toolweave._tool import AnyTool
+from toolweave._base.errors import as_tool_error, mask
+from toolweave._tools.tool import AnyTool
 
 from ._client import load_tools, prefixed
 from ._config import ServerConfig, servers_in

@@ -13,7 +13,7 @@ from unicodedata import normalize
 from mcp import Client
 from mcp.types import TextContent, Tool
 
-from toolweave._context import hook
+from toolweave._base.context import hook
 
 Declarations = dict[str, dict[str, Any]]
 

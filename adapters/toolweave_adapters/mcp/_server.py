@@ -22,17 +22,17 @@ from mcp.shared.exceptions import MCPError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from toolweave import Call, Orchestrator, Result, Results, tool
-from toolweave._calls import Decisions
-from toolweave._errors import Refusal, shorten
-from toolweave._json import loads
-from toolweave._limit import require_positive
-from toolweave._options import ResumeOptions
-from toolweave._runtime import Cancellable, current_runtime
-from toolweave._tool import AnyTool
+from toolweave._base.calls import Decisions
+from toolweave._base.errors import Refusal, shorten
+from toolweave._base.json import loads
+from toolweave._base.options import ResumeOptions
+from toolweave._loop.backend import Cancellable, current_runtime
+from toolweave._scheduling.limit import require_positive
+from toolweave._tools.tool import AnyTool
 
-from .. import _run_batch
-from .._definitions import describe, parameters, shown_names
-from .._render import MAX_RESULT_SIZE, render, render_all
+from .._common import run_batch
+from .._common.definitions import describe, parameters, shown_names
+from .._common.render import MAX_RESULT_SIZE, render, render_all
 from . import _approval
 from ._arrivals import Arrivals, Place
 from ._content import block_of
@@ -90,8 +90,8 @@ class _Paused:
 
 class _Service:
     def __init__(self, orchestrator: Orchestrator, options: ResumeOptions, patience: float) -> None:
-        if _run_batch.NAME in orchestrator.tools:
-            raise ValueError(f"the server has its own '{_run_batch.NAME}'; rename that tool")
+        if run_batch.NAME in orchestrator.tools:
+            raise ValueError(f"the server has its own '{run_batch.NAME}'; rename that tool")
         self._orchestrator = orchestrator
         tools = orchestrator.tools.values()
         if not all(one.is_async for one in tools):
@@ -108,9 +108,9 @@ class _Service:
         self._listing = [_definition(one, shown[one.name]) for one in offered]
         self._listing.append(
             types.Tool(
-                name=_run_batch.NAME,
-                description=f"{_run_batch.DESCRIPTION} {orchestrator.instructions}",
-                input_schema=_run_batch.schema(self._names),
+                name=run_batch.NAME,
+                description=f"{run_batch.DESCRIPTION} {orchestrator.instructions}",
+                input_schema=run_batch.schema(self._names),
                 annotations=types.ToolAnnotations(
                     read_only_hint=all(one.read_only for one in offered),
                     open_world_hint=any(one.untrusted for one in offered),
@@ -155,11 +155,11 @@ class _Service:
         finally:
             if not waits:
                 place.leave()
-        return _joined(results) if params.name == _run_batch.NAME else _single(results[0])
+        return _joined(results) if params.name == run_batch.NAME else _single(results[0])
 
     def _calls(self, id: str, params: types.CallToolRequestParams) -> list[Call]:
-        if params.name == _run_batch.NAME:
-            calls = _run_batch.expand(id, params.arguments, self._orchestrator.sizes)
+        if params.name == run_batch.NAME:
+            calls = run_batch.expand(id, params.arguments, self._orchestrator.sizes)
             return [Call(c.id, self._names.get(c.name, c.name), c.arguments) for c in calls]
         if params.name not in self._names:
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {shorten(params.name)}")
@@ -242,7 +242,7 @@ def _joined(results: Results) -> types.CallToolResult:
     ok = all(result.ok for result in results)
     # A host may send a failed call again, and with it the calls that succeeded.
     partly = any(result.ok or result.attempts for result in results)
-    return _answer(_run_batch.join(render_all(results), ok), list(results), partly)
+    return _answer(run_batch.join(render_all(results), ok), list(results), partly)
 
 
 def _answer(text: str, results: list[Result], ok: bool) -> types.CallToolResult:

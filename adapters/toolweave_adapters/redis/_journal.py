@@ -23,9 +23,9 @@ from typing import Any
 import anyio
 import redis
 
-from toolweave._clerk import Clerk, Task
-from toolweave._journal import Journal, Record, poll, result_of
-from toolweave._limit import require_positive
+from toolweave._journal.protocol import Journal, Record, poll, result_of
+from toolweave._loop.io_thread import Clerk, Task
+from toolweave._scheduling.limit import require_positive
 
 from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction, server_info
 

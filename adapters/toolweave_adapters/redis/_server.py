@@ -10,8 +10,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from toolweave._errors import as_tool_error, mask
-from toolweave._log import logger
+from toolweave._base.errors import as_tool_error, mask
+from toolweave._base.log import logger
 
 FAILURES = (redis.RedisError, OSError)
 

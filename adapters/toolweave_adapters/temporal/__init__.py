@@ -1,6 +1,6 @@
 """Batches that outlive their process: each is a Temporal workflow, and each call an activity."""
 
-from .._extras import needs_extra
+from .._common.extras import needs_extra
 
 with needs_extra("temporal"):
     from ._client import TemporalOrchestrator

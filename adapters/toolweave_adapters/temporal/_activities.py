@@ -13,17 +13,17 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from toolweave import Call, Decision, Error, Orchestrator
-from toolweave._entries import arguments_digest
-from toolweave._errors import Refusal, shorten
-from toolweave._executor import CANCELLED
-from toolweave._gate import PATIENCE
-from toolweave._intake import outcome
-from toolweave._job import Job
-from toolweave._json import jsonable
-from toolweave._options import RunOptions
-from toolweave._planner import Planner, _look_up, holds_secret, untrusted_in
-from toolweave._policy import ask, consult, permit
-from toolweave._secrets import Secrets
+from toolweave._base.errors import Refusal, shorten
+from toolweave._base.json import jsonable
+from toolweave._base.options import RunOptions
+from toolweave._execution.feed import outcome
+from toolweave._execution.run import CANCELLED
+from toolweave._journal.format import arguments_digest
+from toolweave._permissions.policy import ask, consult, permit
+from toolweave._planning.job import Job
+from toolweave._planning.planner import Planner, _look_up, holds_secret, untrusted_in
+from toolweave._planning.redaction import Secrets
+from toolweave._scheduling.gate import PATIENCE
 
 from ._messages import (
     Order,

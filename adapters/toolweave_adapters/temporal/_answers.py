@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from toolweave import Call, Error, Event, Media, Request, Result
-from toolweave._errors import outcome_unknown
-from toolweave._executor import CANCELLED
-from toolweave._secrets import guarded
-from toolweave._tool import AnyTool
+from toolweave._base.errors import outcome_unknown
+from toolweave._execution.run import CANCELLED
+from toolweave._planning.redaction import guarded
+from toolweave._tools.tool import AnyTool
 
 from ._messages import Entry, Outcome
 

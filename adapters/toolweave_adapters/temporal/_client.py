@@ -6,9 +6,9 @@ from typing import Any, Unpack, cast
 from temporalio.client import Client
 
 from toolweave import Batch, Decision, Orchestrator, Results
-from toolweave._calls import Decisions
-from toolweave._intake import Calls, feed, outcome
-from toolweave._options import ResumeOptions, RunOptions
+from toolweave._base.calls import Decisions
+from toolweave._base.options import ResumeOptions, RunOptions
+from toolweave._execution.feed import Calls, feed, outcome
 from toolweave._orchestrator import _check
 
 from ._activities import plain

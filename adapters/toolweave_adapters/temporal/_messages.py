@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from toolweave._calls import Decision, Error
-from toolweave._claims import Claim
+from toolweave._base.calls import Decision, Error
+from toolweave._scheduling.claims import Claim
 
 T = TypeVar("T")
 

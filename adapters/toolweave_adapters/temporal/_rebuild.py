@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolweave import Call, Caller, Orchestrator, Result
-from toolweave._admission import decided
-from toolweave._audit import REQUEST
-from toolweave._entries import arguments_digest
-from toolweave._errors import Refusal
-from toolweave._executor import Run
-from toolweave._job import Job
-from toolweave._ledger import CHANGED
-from toolweave._options import RunOptions
-from toolweave._planner import Planner
-from toolweave._policy import PAUSED
-from toolweave._references import Document, Path, Reference
+from toolweave._base.errors import Refusal
+from toolweave._base.options import RunOptions
+from toolweave._execution.admission import decided
+from toolweave._execution.run import Run
+from toolweave._journal.audit import REQUEST
+from toolweave._journal.format import arguments_digest
+from toolweave._journal.writer import CHANGED
+from toolweave._permissions.policy import PAUSED
+from toolweave._planning.job import Job
+from toolweave._planning.planner import Planner
+from toolweave._planning.references.syntax import Document, Path, Reference
 
 from ._messages import Asker, Subject, Work
 from ._tracing import continue_trace, sibling

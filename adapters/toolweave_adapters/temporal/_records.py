@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from toolweave._calls import Decision, Error
-from toolweave._claims import Claim
+from toolweave._base.calls import Decision, Error
+from toolweave._scheduling.claims import Claim
 
 from ._messages import Order, Outcome, Plan, Planned, Setting, Source, Subject, Verdict, Visit, Work
 from ._room import Room

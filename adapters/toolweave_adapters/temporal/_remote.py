@@ -23,15 +23,15 @@ from temporalio.exceptions import TerminatedError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from toolweave import Call, Caller, Decision, Error, Results
-from toolweave._context import scopes_of
-from toolweave._entries import fingerprint, stored_calls
-from toolweave._errors import shorten
-from toolweave._executor import Run
-from toolweave._job import Job
-from toolweave._json import jsonable
-from toolweave._ledger import check_id, keyed_id
-from toolweave._log import logger
-from toolweave._options import RunOptions
+from toolweave._base.context import scopes_of
+from toolweave._base.errors import shorten
+from toolweave._base.json import jsonable
+from toolweave._base.log import logger
+from toolweave._base.options import RunOptions
+from toolweave._execution.run import Run
+from toolweave._journal.format import fingerprint, stored_calls
+from toolweave._journal.writer import check_id, keyed_id
+from toolweave._planning.job import Job
 
 from ._answers import Answers
 from ._messages import VERSION, Admission, Asker, Order, Page, Stop, Visit, pack, size_of, unpack

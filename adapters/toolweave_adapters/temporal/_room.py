@@ -5,7 +5,7 @@ Past 50 MB or 51,200 events the workflow is terminated. Results reach the histor
 workflow hears of them, so room for the largest allowed is set aside before a call starts.
 """
 
-from toolweave._calls import Error
+from toolweave._base.calls import Error
 
 MAX_SECONDS = 3650 * 24 * 3600.0
 """Stands for "for ever" in a timer."""

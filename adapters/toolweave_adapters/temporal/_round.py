@@ -18,10 +18,19 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
-from toolweave._calls import Decision, Error
-from toolweave._errors import outcome_unknown
-from toolweave._policy import PAUSED, denial
-from toolweave._scheduler import ASK, ASKING, BIND, REKEY, SETTLE, START, Command, Scheduler
+from toolweave._base.calls import Decision, Error
+from toolweave._base.errors import outcome_unknown
+from toolweave._permissions.policy import PAUSED, denial
+from toolweave._scheduling.scheduler import (
+    ASK,
+    ASKING,
+    BIND,
+    REKEY,
+    SETTLE,
+    START,
+    Command,
+    Scheduler,
+)
 
 from ._messages import (
     Entry,

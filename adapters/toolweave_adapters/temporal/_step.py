@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from temporalio import workflow
 
-from toolweave._scheduler import Step
+from toolweave._scheduling.scheduler import Step
 
 from ._messages import Outcome
 from ._records import Record

@@ -15,8 +15,8 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from toolweave._calls import Decision, Error
-from toolweave._executor import CANCELLED
+from toolweave._base.calls import Decision, Error
+from toolweave._execution.run import CANCELLED
 
 from ._messages import VERSION, Admission, Asker, Order, Page, Stop, Visit, fitting, pack, unpack
 from ._records import EXPIRED, Record, Records

@@ -10,13 +10,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from toolweave import Limit, Orchestrator, Result
-from toolweave._claims import Claim, Template, _segment
-from toolweave._executor import Run
-from toolweave._job import Job
-from toolweave._json import parse_arguments
-from toolweave._limit import Capacity, LeakyLimit
-from toolweave._references import Reference, scan
-from toolweave._tool import AnyTool
+from toolweave._base.json import parse_arguments
+from toolweave._execution.run import Run
+from toolweave._planning.job import Job
+from toolweave._planning.references.syntax import Reference, scan
+from toolweave._scheduling.claims import Claim, Template, _segment
+from toolweave._scheduling.limit import Capacity, LeakyLimit
+from toolweave._tools.tool import AnyTool
 
 from .script import Batch, LimitSpec, Step, ToolSpec
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from toolweave import Call, Orchestrator, Request
-from toolweave._tool import AnyTool
+from toolweave._tools.tool import AnyTool
 from toolweave_harness.bfcl import Function
 from toolweave_harness.files import InputError
 from toolweave_harness.importers import ImportedPlan

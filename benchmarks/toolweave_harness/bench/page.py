@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections import defaultdict
 from html import escape
 
-from toolweave._errors import listing, shorten
+from toolweave._base.errors import listing, shorten
 from toolweave_harness.display import Table
 from toolweave_harness.terminal import printable
 

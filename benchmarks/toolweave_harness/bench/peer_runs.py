@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from toolweave import Call, Error, Result
-from toolweave._edges import Edges
-from toolweave._errors import Refusal
-from toolweave._job import Job
-from toolweave._planner import Planner
+from toolweave._base.errors import Refusal
+from toolweave._planning.edges import Edges
+from toolweave._planning.job import Job
+from toolweave._planning.planner import Planner
 from toolweave_harness import peers
 
 from .capture import in_order

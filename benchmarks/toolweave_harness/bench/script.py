@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
-from toolweave._claims import ALL_WRITES, READ, WRITE, Claim
-from toolweave._edges import Edges
-from toolweave._plan import reason
+from toolweave._planning.edges import Edges
+from toolweave._planning.plan import reason
+from toolweave._scheduling.claims import ALL_WRITES, READ, WRITE, Claim
 from toolweave_harness.files import Record
 
 FORMAT, VERSION = "toolweave-recording", 1

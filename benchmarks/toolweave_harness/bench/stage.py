@@ -13,10 +13,10 @@ from typing import Any
 from aiolimiter import AsyncLimiter
 
 from toolweave import Call, Error, Limit, Orchestrator, Request, Result, ToolError, tool
-from toolweave._claims import USE, WRITE, Claim, Key
-from toolweave._failure import FIRST_BACKOFF, MAX_BACKOFF
-from toolweave._limit import Capacity, LeakyLimit, Need
-from toolweave._tool import AnyTool
+from toolweave._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
+from toolweave._scheduling.claims import USE, WRITE, Claim, Key
+from toolweave._scheduling.limit import Capacity, LeakyLimit, Need
+from toolweave._tools.tool import AnyTool
 
 from .script import LimitSpec, Script, Step
 

@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from toolweave import Orchestrator
-from toolweave._attempt import CURRENT
-from toolweave._claims import ANYTHING, READ, USE, Claim, Declaration, Key
-from toolweave._threads import ThreadCall
-from toolweave._tool import AnyTool
+from toolweave._execution.attempt import CURRENT
+from toolweave._loop.threads import ThreadCall
+from toolweave._scheduling.claims import ANYTHING, READ, USE, Claim, Declaration, Key
+from toolweave._tools.tool import AnyTool
 
 STRATEGIES = {
     "serial": "one at a time",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from toolweave import Result
-from toolweave._executor import Run
+from toolweave._execution.run import Run
 
 from .capture import in_order
 from .peer_runs import PeerRunner

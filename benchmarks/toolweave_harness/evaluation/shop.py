@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from toolweave import Request, Sensitive, Tool, ToolError, tool
-from toolweave._policy import Ruling
+from toolweave._permissions.policy import Ruling
 
 CARD = "4000 0012 3456 7899"
 PASSWORD = "plum-orchard-42"

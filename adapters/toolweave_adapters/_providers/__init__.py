@@ -1,0 +1,1 @@
+"""Reads a model provider's response, runs its calls, and writes the messages that go back."""

@@ -1,0 +1,344 @@
+"""OpenAI's Chat Completions, and the many servers that copy it more or less closely."""
+
+import json
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from toolweave._base.calls import Error
+
+from ..._common.definitions import Schema
+from ..adapter import Adapter, Answer, sdk_call
+from ..assembler import Arguments, Assembler, ProviderError, Setting, joined, text_of
+from ..draft import Block, Draft, Written, field, plain
+from ..strict import OPENAI
+
+# Compatible servers pass on their own model's word for a normal end.
+_NORMAL = frozenset(
+    {"tool_calls", "stop", "function_call", "tool_call", "tool_use", "end_turn", "stop_sequence"}
+    | {"eos", "eos_token"}
+)
+# DeepSeek wants `reasoning_content` back even when it is empty.
+_KEPT_EMPTY = frozenset({"content", "reasoning_content"})
+_NOT_SENT = frozenset(
+    {"tool_calls", "function_call", "annotations", "audio", "parsed", "channel", "token_id"}
+)
+_STREAMED_TEXT = frozenset(
+    {"content", "refusal", "reasoning", "reasoning_content", "reasoning_text"}
+)
+_NO_REASON = "the stream ended without a finish_reason"
+_FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
+
+
+def _cut_off(reason: Any, message: Block) -> str | None:
+    if message.get("refusal"):
+        return "refusal"
+    return None if not reason or reason.lower() in _NORMAL else str(reason)
+
+
+def _written(source: Any) -> Written:
+    entry = source if type(source) is dict else plain(source)
+    if entry.get("type") == "custom":
+        name = entry["custom"].get("name")
+        return Written(entry, entry.get("id"), name, None, refusal=_FREE_TEXT)
+    function = entry.get("function") or {}
+    return Written(entry, entry.get("id"), function.get("name"), function.get("arguments"))
+
+
+class _Assembler(Assembler):
+    """Neither `index` nor `id` marks a new call on every server, so the name decides too."""
+
+    def __init__(self, setting: Setting, require_finish_reason: bool) -> None:
+        super().__init__(setting)
+        self.draft.cut_off = _NO_REASON
+        self._require_finish_reason = require_finish_reason
+        self._head: Block = {}
+        self.draft.head = self._head
+        self._by_index: dict[Any, Arguments] = {}
+        self._by_id: dict[str, Arguments] = {}
+        self._finished = 0
+        self._repeats: set[Written] = set()
+        self._details: dict[Any, Block] = {}
+        self._thoughts: list[Block] = []
+        self._thinking: list[Block] = []
+
+    def feed(self, event: Any) -> str | None:
+        if error := field(event, "error"):
+            raise ProviderError(error)
+        text = None
+        # The SDK's `stream()` helper wraps each chunk, and adds events that have no choices.
+        for choice in field(field(event, "chunk") or event, "choices") or ():
+            if field(choice, "index"):
+                continue
+            if error := field(choice, "error"):
+                raise ProviderError(error)
+            delta = plain(field(choice, "delta") or {})
+            for key, value in delta.items():
+                if value is not None:
+                    self._merge(key, value)
+            text = _content_text(delta.get("content")) or delta.get("refusal")
+            if (reason := field(choice, "finish_reason")) and reason != "null":
+                self._finish(reason)
+        return text
+
+    def _finish(self, reason: str) -> None:
+        self.draft.cut_off = _cut_off(reason, self._head)
+        # Some servers send a second, normal reason with the usage.
+        self._spoiled = self._spoiled or self.draft.cut_off
+
+    def _merge(self, key: str, value: Any) -> None:
+        head = self._head
+        if key == "tool_calls":
+            for entry in value:
+                self._entry(plain(entry))
+        elif key == "function_call":
+            if value.get("name") or value.get("arguments"):
+                self._entry({"function": value})
+        elif key == "reasoning_details":
+            for detail in value:
+                self._detail(detail)
+        elif key == "thinking_blocks":
+            self._spend(len(repr(value)))
+            self._thinking += (p | {"thinking": text_of(p.get("thinking") or "")} for p in value)
+        elif key == "content" and isinstance(value, list):  # Mistral, while it thinks
+            self._spend(len(repr(value)))
+            self._thoughts += [part for part in value if part["type"] != "text"]
+            self._texts.add(head, key, _content_text(value))
+        elif key in _STREAMED_TEXT:
+            self._texts.add(head, key, value)
+        elif key != "role" and value and head.get(key) != value:
+            self._spend(len(key) + len(repr(value)))
+            head[key] = value
+
+    def _detail(self, detail: Block) -> None:
+        """OpenRouter streams a signed block of reasoning in pieces, and wants it back whole."""
+        identity = (detail.get("type"), detail.get("index"), detail.get("data"))
+        if (block := self._details.get(identity)) is None:
+            block = self._details[identity] = {}
+            self._head.setdefault("reasoning_details", []).append(block)
+        for key, value in detail.items():
+            if key in ("text", "summary") and isinstance(value, str):
+                self._texts.add(block, key, value)
+            elif value not in (None, "") and block.get(key) != value:
+                self._spend(len(key) + len(repr(value)))
+                block[key] = value
+
+    def _entry(self, entry: Block) -> None:
+        function = entry.get("function") or {}
+        if entry.get("type") == "custom":
+            self._by_index[entry.get("index")] = self._add_call(_written(entry))
+            return
+        id, name = text_of(entry.get("id") or ""), text_of(function.get("name") or "")
+        fragment = function.get("arguments") or ""
+        if not isinstance(fragment, str):
+            fragment = json.dumps(fragment)
+        call = self._continued(entry.get("index"), id, name, fragment)
+        if call is None:
+            if not (id or name or fragment):
+                return
+            call = self._begin(entry, id, name)
+        elif not call.complete:
+            self._amend(call, entry, id, name)
+        self._add_fragment(call, fragment)
+        self._complete()
+
+    def _continued(self, index: Any, id: str, name: str, fragment: str) -> Arguments | None:
+        """The call that a delta belongs to, or None if it begins one."""
+        call = self._by_index.get(index) if index is not None else None
+        if call is None:
+            if index is not None and (name or (id and id not in self._by_id)):
+                return None
+            call = self._by_id.get(id) or (self._calls[-1] if self._calls else None)
+        elif id and id != call.written.id and not name:
+            call = self._by_id.get(id, call)
+        if call is None or not name or not call.written.name:
+            return call
+        current = call.written
+        if call.closed or (id and current.id and id != current.id and not call.begun):
+            return None
+        if call.begun:  # the name may come with every fragment
+            same = name == current.name and (not id or not current.id or id == current.id)
+            return call if same or (name == current.name and fragment[:1] not in "{") else None
+        both_known = None not in (self._parameters(current.name), self._parameters(name))
+        apart = both_known and name != current.name
+        return None if apart and self._parameters(current.name + name) is None else call
+
+    def _begin(self, entry: Block, id: str, name: str) -> Arguments:
+        before = self._by_index.get(entry.get("index"))
+        call = self._add_call(Written(dict(entry), id, name, None))
+        if (
+            before
+            and before.closed
+            and before.written.name == name
+            and id in ("", before.written.id)
+        ):
+            self._repeats.add(call.written)
+        self._by_index[entry.get("index")] = call
+        if id:
+            self._by_id[id] = call
+        return call
+
+    def _amend(self, call: Arguments, entry: Block, id: str, name: str) -> None:
+        written = call.written
+        written.id = written.id or id
+        if name and (not written.name or not call.begun) and len(written.name) < 1000:
+            repeated = self._parameters(name) is not None and name.startswith(written.name)
+            written.name = name if repeated else written.name + name
+        if extra := entry.get("extra_content"):
+            written.block["extra_content"] = extra
+
+    def _complete(self) -> None:
+        while self._finished < len(self._calls) and self._ready(
+            call := self._calls[self._finished]
+        ):
+            call.finish(whole=True)
+            self._finished += 1
+
+    def _ready(self, call: Arguments) -> bool:
+        written = call.written
+        if not written.name or (call.begun and not call.closed):
+            return False
+        if call.closed and not call.empty_object:
+            return True
+        # `{}`, or nothing at all, may stand in for arguments that are yet to come.
+        followed = call is not self._calls[-1]
+        if self._parameters(written.name) == 0:
+            return call.closed or (followed and written not in self._repeats)
+        return call.closed and followed and not call.rest
+
+    def _close(self) -> None:
+        if self._head.get("refusal"):
+            self.draft.cut_off = "refusal"
+        if thoughts := self._thoughts:
+            text = self._head.get("content")
+            self._head["content"] = thoughts + ([{"type": "text", "text": text}] if text else [])
+        if signed := _signed(self._thinking):
+            self._head["thinking_blocks"] = signed
+        # A header that is sent again after its call, and gets no arguments, is no call.
+        self._waiting = deque(c for c in self._waiting if c.begun or c.written not in self._repeats)
+        if self.draft.cut_off is _NO_REASON and not self._require_finish_reason and self._whole():
+            self.draft.cut_off = None
+        # vLLM reports `tool_calls` even when it ran out of tokens in the middle of one.
+        if self.draft.cut_off is None and self._calls and self._calls[-1].unclosed:
+            self.draft.cut_off = "the stream ended in a call's arguments"
+
+    def _whole(self) -> bool:
+        """Whether what has arrived could be all of a turn."""
+        if not self._calls:
+            return bool(self._head.get("content"))
+        return all(c.closed or self._parameters(c.written.name) == 0 for c in self._waiting)
+
+
+def _signed(pieces: list[Block]) -> list[Block]:
+    """LiteLLM streams Claude's thinking in pieces, and Claude takes back only whole blocks."""
+    blocks: list[Block] = []
+    texts: list[str] = []
+    for piece in pieces:
+        if piece.get("type") == "redacted_thinking":
+            blocks.append({"type": piece["type"], "data": piece.get("data")})
+        elif piece.get("signature"):
+            # In some versions the piece that is signed repeats the whole text.
+            before, last = joined(texts), piece["thinking"]
+            blocks.append(piece | {"thinking": before if last == before else before + last})
+            texts = []
+        else:
+            texts.append(piece["thinking"])
+    return blocks
+
+
+def _content_text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if part.get("type") == "text")
+    return text_of(content or "")
+
+
+class OpenAIChat(Adapter):
+    """Chat Completions, from OpenAI or a compatible server: vLLM, Ollama, Mistral, Groq.
+
+    Attributes:
+        require_finish_reason: A stream that ends without one counts as cut off. Set this to False
+            for a server that never sends one: a cut between two calls will then go unseen.
+    """
+
+    require_finish_reason = True
+
+    _INPUT = "a chat completion, its message"
+    _STRICT = OPENAI
+    _ARGUMENTS = str
+
+    def _assembler(self, setting: Setting) -> Assembler:
+        return _Assembler(setting, self.require_finish_reason)
+
+    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
+        function: Block = {"name": name, "description": description, "parameters": schema}
+        return {"type": "function", "function": function | {"strict": True} if strict else function}
+
+    @staticmethod
+    def _is_event(item: Any) -> bool:
+        choices = field(field(item, "chunk") or item, "choices")
+        return isinstance(choices, list) and not any(field(one, "message") for one in choices)
+
+    def _read(self, source: Any) -> Draft:
+        reason = None
+        if choices := field(source, "choices"):
+            source = choices[0]
+        if message := field(source, "message"):  # a choice, or a response of Ollama's own API
+            reason = field(source, "finish_reason") or field(source, "done_reason")
+        message = plain(message or source)
+        entries = message.get("tool_calls")
+        if not entries:
+            _require_assistant(message)
+            legacy = message.get("function_call")
+            entries = [{"function": legacy}] if legacy and legacy.get("name") else ()
+        draft = Draft([*map(_written, entries)], _cut_off(reason, message), message)
+        draft.doubt_last_call()
+        return draft
+
+    def _call(self, call: Written, arguments: Any) -> Block:
+        block = call.block
+        if block.get("type") == "custom":
+            return {"id": call.id, "type": "custom", "custom": block["custom"]}
+        function = {"name": call.name, "arguments": arguments}
+        entry = {**block, "id": call.id, "type": "function", "function": function}
+        if len(entry) > 3:  # such as Gemini's signature
+            return {key: v for key, v in entry.items() if v and key not in ("index", "custom")}
+        return entry
+
+    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+        head = draft.head or {}
+        message: Block = {"role": "assistant", "content": None}
+        for key, value in head.items():
+            if key not in _NOT_SENT and (value or (key in _KEPT_EMPTY and value is not None)):
+                message[key] = value
+        if (audio := head.get("audio")) and field(audio, "id"):
+            message["audio"] = {"id": field(audio, "id")}
+        if blocks:
+            message["tool_calls"] = blocks
+        elif not message["content"] and "audio" not in message:
+            if "refusal" not in message:
+                return []
+            message["content"] = message["refusal"]  # without calls, content is required
+        return [message]
+
+    def _answers(self, answers: list[Answer]) -> list[Block]:
+        return [{"role": "tool", "tool_call_id": c.id, "content": text} for c, text, _ in answers]
+
+    def _text(self, messages: list[Block]) -> str:
+        return "".join(_content_text(message["content"]) for message in messages)
+
+    def _request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    ) -> Callable[[], Any]:
+        return sdk_call(client.chat.completions.create, request, tools, stream, messages=messages)
+
+
+def _require_assistant(message: Block) -> None:
+    if message.get("role", "assistant") != "assistant":
+        raise TypeError(f"its role is {message['role']!r}")
+    if not message.keys() & {"role", "content", "tool_calls", "function_call"}:
+        raise KeyError("choices")
+    content = message.get("content")
+    if isinstance(content, list) and any(
+        field(part, "type") == "tool_use" or field(part, "toolUse") for part in content
+    ):
+        raise TypeError("its calls are in another provider's format")

@@ -1,0 +1,175 @@
+"""How a failure becomes an `Error` that the model can act on."""
+
+import math
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any
+
+from .calls import Error
+
+_MAX_MESSAGE = 2000
+MASK = "**********"
+CHECK = "Check whether it took effect before calling it again."
+
+
+class ToolError(Exception):
+    """A tool's own way to fail. The model reads `message` and `suggestion`.
+
+    Args:
+        retryable: The failure is transient. Read-only and idempotent tools are then retried.
+        retry_after: Seconds to wait, or a `Retry-After` header as it came. Implies `retryable`.
+    """
+
+    # For a subclass that sets only some of them.
+    message, code, retryable = "The tool failed.", "tool_error", False
+    retry_after: float | None = None
+    suggestion: str | None = None
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str = "tool_error",
+        retryable: bool = False,
+        retry_after: float | timedelta | str | None = None,
+        suggestion: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.retryable = retryable or retry_after is not None
+        if isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
+        self.retry_after = None if retry_after is None else _seconds(str(retry_after))
+        self.suggestion = suggestion
+
+
+class Refusal(Exception):
+    """Carries the error of a call that will not run out of the stage that found it."""
+
+    def __init__(self, code: str, message: str, suggestion: str | None = None) -> None:
+        self.error = Error(code, message, False, suggestion)
+
+
+def outcome_unknown(cause: str, retryable: bool = False) -> Error:
+    return Error(
+        "outcome_unknown", f"{cause} It may or may not have taken effect.", retryable, CHECK
+    )
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[:limit] + "…"
+
+
+def listing(names: Iterable[object], limit: int = 30) -> str:
+    """Names for a message, few and short enough that the message stays readable."""
+    shown: list[str] = []
+    for name in names:
+        if len(shown) == limit:
+            return ", ".join(shown) + ", …"
+        shown.append(shorten(str(name), 64))
+    return ", ".join(shown) or "none"
+
+
+def nearest(name: str, names: Iterable[str]) -> list[str]:
+    spelled = {known.casefold(): known for known in names}
+    return [spelled[match] for match in get_close_matches(name[:128].casefold(), spelled, 3, 0.5)]
+
+
+_CREDENTIALS = re.compile(
+    r"""
+      (?P<url>://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)
+    | (?P<scheme>\b(?:bearer|basic)[ ]+)(?=[a-z]*[\d=._~+/-]|(?-i:.[a-z]*[A-Z]))[\w.~+/=-]{6,}
+    | (?P<name>(?:pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|private|secret)[_ -]?key
+                 |authorization|credentials?|signature|cookie|(?<=[?&])(?:key|sig|auth))
+               \\?["']?[ ]{0,3}[=:][ ]{0,3}(?:(?:bearer|basic|token)[ ]+)?)
+      (?:"[^"]*"|'[^']*'|[^\s&,;]+)
+    | (?-i:\b(?:[spr]k[-_][\w-]{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|xox[a-z]-[\w-]{10,}
+               |A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*))
+    | -----BEGIN[A-Z ]{0,20}PRIVATE[ ]KEY-----[^-]*
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def mask(text: str) -> str:
+    """Hide what looks like a credential, and bound the length."""
+    # Masking comes before the final cut, which could otherwise leave half a token unrecognised.
+    text = _CREDENTIALS.sub(
+        lambda found: (found["url"] or found["scheme"] or found["name"] or "") + MASK,
+        text[: 2 * _MAX_MESSAGE],
+    )
+    return shorten(text, _MAX_MESSAGE).encode(errors="replace").decode()
+
+
+# Matched by name, so that no client library is imported: the standard library, httpx, requests,
+# aiohttp, botocore, redis and the providers' SDKs.
+_TIMEOUTS = {"TimeoutError", "TimeoutException", "Timeout", "APITimeoutError", "ReadTimeoutError"}
+_TRANSIENT = _TIMEOUTS | {
+    "ConnectionError",
+    "NetworkError",
+    "RemoteProtocolError",
+    "ClientConnectionError",
+    "APIConnectionError",
+    "HTTPClientError",
+}
+
+
+def timed_out(exception: BaseException) -> bool:
+    return not _TIMEOUTS.isdisjoint(_kinds(exception))
+
+
+def as_tool_error(exception: BaseException) -> ToolError:
+    """Read any exception as a `ToolError`. Its text is not yet masked."""
+    while isinstance(exception, BaseExceptionGroup) and len(exception.exceptions) == 1:
+        exception = exception.exceptions[0]
+    if isinstance(exception, ToolError):
+        return exception
+    message = type(exception).__name__
+    status, retry_after = None, None
+    # These read attributes of a stranger's object, and any of them may raise.
+    with suppress(Exception):
+        if text := str(exception):
+            message += f": {text}"
+        status, retry_after = _http_reply(exception)
+    if status is None:
+        return ToolError(message, retryable=not _TRANSIENT.isdisjoint(_kinds(exception)))
+    transient = status in (408, 429) or status >= 500
+    return ToolError(message, retryable=transient, retry_after=retry_after if transient else None)
+
+
+def _kinds(exception: BaseException) -> list[str]:
+    cause = getattr(exception, "reason", None)  # urllib wraps the socket's error
+    return [kind.__name__ for kind in (*type(exception).__mro__, *type(cause).__mro__)]
+
+
+def _http_reply(exception: BaseException) -> tuple[int | None, float | None]:
+    response: Any = getattr(exception, "response", None)
+    if isinstance(response, dict):  # botocore
+        facts = response.get("ResponseMetadata", {})
+        return facts.get("HTTPStatusCode"), _retry_after(facts.get("HTTPHeaders", {}))
+    for holder in (response, exception):
+        for name in ("status_code", "status", "code"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status <= 599:
+                return status, _retry_after(getattr(holder, "headers", None) or {})
+    return None, None
+
+
+def _retry_after(headers: Any) -> float | None:
+    return _seconds(headers.get("Retry-After") or headers.get("retry-after") or "")
+
+
+def _seconds(text: str) -> float | None:
+    """`Retry-After` holds seconds or an HTTP date."""
+    from email.utils import parsedate_to_datetime
+
+    with suppress(ValueError):
+        return max(0.0, float(text)) if math.isfinite(float(text)) else None
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    return None

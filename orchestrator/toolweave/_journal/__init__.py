@@ -1,0 +1,1 @@
+"""Stores paused batches, idempotent results and audit records."""

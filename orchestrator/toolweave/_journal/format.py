@@ -1,0 +1,130 @@
+"""The stored form of a batch: JSON text under short names.
+
+| Name | Holds |
+|---|---|
+| `batch` | The format's version, whose batch it is, and a fingerprint of its calls |
+| `pause` | Once it has paused: its calls, options, prompt and attachment |
+| `intent:3` | Call 3 is about to start. Empty if it then did not |
+| `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |
+| `request:3` | A digest of the arguments that approval was asked for, why, and until when |
+| `decision:3` | The answer to that request |
+"""
+
+import json
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from hashlib import sha256
+from typing import Any
+
+from .._base.calls import Call, Error, Media, Result
+from .._base.errors import Refusal
+from .._base.json import arguments_text, loads
+from .._planning.job import Job
+
+VERSION = 1
+
+
+def digest(value: Any) -> str:
+    return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def stored_calls(calls: Sequence[Call]) -> list[list[str]]:
+    return [[call.id, call.name, _text(call)] for call in calls]
+
+
+def _text(call: Call) -> str:
+    try:
+        return arguments_text(call.arguments)
+    except Refusal:
+        return "(not JSON)"
+
+
+def fingerprint(calls: Sequence[Sequence[str]]) -> str:
+    """Equal for the same calls, whatever their spacing, order of keys, and ids that none names."""
+    named = {id for _, _, text in calls for id in re.findall(r"call:\s*([\w-]+)", text)}
+    meanings = []
+    for id, name, text in calls:
+        meaning = text
+        with suppress(ValueError, RecursionError):
+            loads(text or "{}")
+            # Numbers stay as written, so that two long decimals do not round to one float.
+            meaning = json.loads(text or "{}", parse_float=lambda digits: ["number", digits])
+        meanings.append([name, meaning, id if id in named and not id.isdigit() else None])
+    return digest(meanings)
+
+
+def arguments_digest(job: Job) -> str:
+    """Covers the defaults too, since they are part of what a person is shown."""
+    # They come from the schema: one made afresh, such as an id or the time, would never match.
+    defaults = [
+        [path, default]
+        for path, default in _defaults(job.tool.schema, ())
+        if not (len(path) == 2 and path[1] in job.given)
+    ]
+    return digest([job.name, job.given, defaults])
+
+
+def _defaults(schema: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(schema, dict):
+        if "default" in schema and path[-1:] != ("properties",):
+            yield path, _portable(schema["default"], "uniqueItems" in repr(schema))
+        for name in sorted(schema):
+            yield from _defaults(schema[name], (*path, name))
+    elif isinstance(schema, list):
+        for index, inner in enumerate(schema):
+            yield from _defaults(inner, (*path, index))
+
+
+def _portable(default: Any, is_set: bool) -> Any:
+    """Without what differs from one process to the next: a set's order, an object's address."""
+    if isinstance(default, str):
+        return re.sub(" at 0x[0-9a-fA-F]+>", ">", default)
+    return sorted(default, key=repr) if is_set and isinstance(default, list) else default
+
+
+def read_batch(text: str) -> dict[str, Any]:
+    batch: dict[str, Any] = json.loads(text)
+    if batch["version"] != VERSION:
+        raise ValueError(f"the batch was stored in format {batch['version']}; upgrade toolweave")
+    return batch
+
+
+def write_result(job: Job) -> str:
+    result = job.result
+    assert result is not None
+    return json.dumps(
+        {
+            "json": result.json,
+            "error": result.error and asdict(result.error),
+            "attempts": result.attempts,
+            "timestamp": result.timestamp,
+            "untrusted": result.untrusted,
+            "media": [[b64encode(m.data).decode(), m.media_type, m.name] for m in result.media],
+            "alone": job.alone,
+        },
+        default=str,
+    )
+
+
+def read_result(job: Job, text: str) -> tuple[Result, bool]:
+    """The result, and whether the call stood alone among the writes."""
+    stored = json.loads(text)
+    value = json.loads(stored["json"])
+    if hasattr(job, "tool") and not stored["error"] and not stored["media"]:
+        value = job.tool.restore(stored["json"], value)
+    result = Result(
+        job.call.id,
+        job.name,
+        job.position,
+        value,
+        stored["json"],
+        stored["error"] and Error(**stored["error"]),
+        stored["attempts"],
+        timestamp=stored["timestamp"],
+        untrusted=tuple(stored["untrusted"]),
+        media=tuple(Media(b64decode(data), kind, name) for data, kind, name in stored["media"]),
+    )
+    return result, stored["alone"]

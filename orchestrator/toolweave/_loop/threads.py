@@ -1,0 +1,65 @@
+"""A sync tool's call in a thread, which can be left behind but not stopped."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextvars import copy_context
+from typing import Any
+
+import anyio.to_thread
+
+from .backend import Runtime
+
+
+class ThreadCall:
+    """Attributes:
+    thread: The id of the thread that it began in, if it began.
+    """
+
+    thread: int | None = None
+    _ended = False
+    _left = False
+    _on_end: Callable[[], None] | None = None
+    _value: Any = None
+    _error: BaseException | None = None
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work = work
+        self._lock = threading.Lock()
+
+    async def run(self, runtime: Runtime, executor: Executor | None) -> Any:
+        if executor is None:
+            # The gate has counted the threads already.
+            await anyio.to_thread.run_sync(
+                self._body, abandon_on_cancel=True, limiter=runtime.unlimited
+            )
+        else:
+            ended = runtime.signal()
+            future = executor.submit(copy_context().run, self._body)
+            future.add_done_callback(lambda _: runtime.call(ended.set))
+            await ended.wait()
+            future.result()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def leave(self, on_end: Callable[[], None]) -> bool:
+        """Stop waiting. Returns True if it still runs; its thread then calls `on_end`."""
+        with self._lock:
+            self._left, self._on_end = True, on_end
+            return self.thread is not None and not self._ended
+
+    def _body(self) -> None:
+        with self._lock:
+            if self._left:
+                return
+            self.thread = threading.get_ident()
+        try:
+            self._value = self._work()
+        except BaseException as error:
+            # `StopIteration` cannot pass through a coroutine.
+            self._error = RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+        with self._lock:
+            self._ended = True
+        if self._on_end is not None:
+            self._on_end()

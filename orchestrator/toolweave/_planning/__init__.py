@@ -1,0 +1,1 @@
+"""Turns a batch's calls into jobs: their tools, arguments, references and claims."""

@@ -1,0 +1,1 @@
+"""Decides when a call may go: the scheduler within one batch, and the gate across batches."""

@@ -1,0 +1,162 @@
+"""Which earlier claim stands in the way of this one?
+
+Holders queue in lanes, in their order. A claim enters a lane at its own key, and a "below" lane at
+each key that covers it, so finding a conflict looks at a few lanes and never at other holders.
+A blocked holder waits on the lane, not on the holder ahead, and is woken once the lane holds
+nothing earlier: a thousand reads behind a thousand writes wake once each.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+from typing import Generic, TypeVar
+
+from .claims import ALL_WRITES, ANYTHING, READ, USE, Claim, Key
+
+T = TypeVar("T")
+
+SHARED, EXCLUSIVE, SHARED_BELOW, EXCLUSIVE_BELOW = range(4)
+Lane = tuple[Key, int]
+_ANY_WRITE, _ANY_OTHER = (ANYTHING, EXCLUSIVE_BELOW), (ANYTHING, SHARED_BELOW)
+
+
+def _touches_anything(key: Key, mode: str) -> bool:
+    """Whether this claim disturbs a call that may read anything.
+
+    Having a session to itself changes nothing that can be read, and `ALL_WRITES` is no resource.
+    """
+    return mode != READ and mode != USE and key != ALL_WRITES
+
+
+def lanes_entered(claims: Sequence[Claim]) -> list[Lane]:
+    lanes: list[Lane] = []
+    for key, mode in claims:
+        lanes.append((key, SHARED if mode == READ else EXCLUSIVE))
+        if key:
+            lanes.append(_ANY_WRITE if _touches_anything(key, mode) else _ANY_OTHER)
+            below = SHARED_BELOW if mode == READ else EXCLUSIVE_BELOW
+            for length in range(1, len(key)):
+                lanes.append((key[:length], below))
+    return lanes if len(claims) == 1 else list(dict.fromkeys(lanes))
+
+
+def lanes_opposed(claims: Iterable[Claim]) -> list[Lane]:
+    """The lanes whose holders conflict with these claims, widest key first."""
+    lanes: list[Lane] = []
+    for key, mode in claims:
+        if key and _touches_anything(key, mode):
+            lanes.append((ANYTHING, SHARED))
+        for length in range(len(key)):
+            lanes.append((key[:length], EXCLUSIVE))
+            if length and mode != READ:
+                lanes.append((key[:length], SHARED))
+        lanes += (key, EXCLUSIVE), (key, EXCLUSIVE_BELOW)
+        if mode != READ:
+            lanes += (key, SHARED), (key, SHARED_BELOW)
+    return lanes
+
+
+def conflict(these: Sequence[Claim], those: Iterable[Claim]) -> bool:
+    return not set(lanes_entered(these)).isdisjoint(lanes_opposed(those))
+
+
+class ClaimTable(Generic[T]):
+    """Holders and their claims, each under a distinct integer that gives its order."""
+
+    __slots__ = ("_entered", "_exclusive", "_holders", "_lanes", "_unsorted", "_waiters")
+
+    def __init__(self) -> None:
+        self._holders: dict[int, T] = {}
+        self._entered: dict[int, list[Lane]] = {}
+        self._lanes: dict[Lane, list[int]] = {}
+        self._waiters: dict[Lane, list[int]] = {}
+        self._exclusive: set[int] = set()
+        # Reads cannot conflict with each other, nor a lone holder with itself, so they enter no
+        # lane until that changes.
+        self._unsorted: dict[int, Sequence[Claim]] = {}
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def add(self, order: int, holder: T, claims: Sequence[Claim]) -> bool:
+        """Returns False if nothing in the table can conflict with anything else in it."""
+        self._holders[order] = holder
+        for _, mode in claims:
+            if mode != READ:
+                self._exclusive.add(order)
+        if not self._exclusive or len(self._holders) == 1:
+            self._unsorted[order] = claims
+            return False
+        self._sort()
+        self._enter(order, claims)
+        return True
+
+    def _sort(self) -> None:
+        if self._unsorted:
+            for order, claims in self._unsorted.items():
+                self._enter(order, claims)
+            self._unsorted.clear()
+
+    def _enter(self, order: int, claims: Sequence[Claim]) -> None:
+        self._entered[order] = entered = lanes_entered(claims)
+        lanes = self._lanes
+        for lane in entered:
+            if lane in lanes:
+                insort(lanes[lane], order)
+            else:
+                lanes[lane] = [order]
+
+    def remove(self, order: int) -> Sequence[T]:
+        """Returns the holders that waited on a lane which is now clear for them, in order."""
+        del self._holders[order]
+        if self._exclusive:
+            self._exclusive.discard(order)
+        if self._unsorted.pop(order, None) is not None:
+            return ()
+        woken = []
+        for lane in self._entered.pop(order):
+            queue = self._lanes[lane]
+            del queue[bisect_left(queue, order)]
+            if not queue:
+                del self._lanes[lane]
+            if self._waiters and (waiters := self._waiters.get(lane)):
+                while waiters and (not queue or waiters[0] <= queue[0]):
+                    woken.append(heappop(waiters))
+                if not waiters:
+                    del self._waiters[lane]
+        if not woken:
+            return ()
+        return [self._holders[waiter] for waiter in sorted(woken) if waiter in self._holders]
+
+    def wait(self, order: int, claims: Sequence[Claim]) -> bool:
+        """Whether an earlier holder conflicts. If so, `remove` will say when to ask again."""
+        if self._exclusive and (lanes := self._lanes):
+            for lane in lanes_opposed(claims):
+                if lane in lanes and lanes[lane][0] < order:
+                    heappush(self._waiters.setdefault(lane, []), order)
+                    return True
+        return False
+
+    def first_before(self, order: int, claims: Sequence[Claim]) -> T | None:
+        """The earliest holder that conflicts with these claims, if it comes before `order`."""
+        self._sort()
+        heads = [self._lanes[lane][0] for lane in lanes_opposed(claims) if lane in self._lanes]
+        first = min(heads, default=order)
+        return self._holders[first] if first < order else None
+
+    def opposing(self, claims: Sequence[Claim]) -> Iterator[T]:
+        """Every holder that conflicts with these claims. One may come more than once."""
+        self._sort()
+        for lane in lanes_opposed(claims):
+            for order in self._lanes.get(lane, ()):
+                yield self._holders[order]
+
+    def covered(self, order: int, key: Key) -> Iterator[T]:
+        """Later holders at or under `key`, up to and including the next one to write all of it."""
+        writers = self._lanes.get((key, EXCLUSIVE), [])
+        after = bisect_left(writers, order + 1)
+        for kind in (SHARED, EXCLUSIVE, SHARED_BELOW, EXCLUSIVE_BELOW):
+            queue = self._lanes.get((key, kind), [])
+            end = bisect_left(queue, writers[after] + 1) if after < len(writers) else len(queue)
+            for later in queue[bisect_left(queue, order + 1) : end]:
+                yield self._holders[later]

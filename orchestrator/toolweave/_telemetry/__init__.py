@@ -1,0 +1,1 @@
+"""Reports batches to OpenTelemetry as spans and metrics."""

@@ -1,0 +1,1 @@
+"""Servers, tools and shorthand that the tests share."""
