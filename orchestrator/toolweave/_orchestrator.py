@@ -21,7 +21,7 @@ from ._planning.planner import Planner
 from ._planning.references.instructions import INSTRUCTIONS
 from ._scheduling.claim_table import ClaimTable
 from ._scheduling.coordinator import Coordinator
-from ._scheduling.gate_request import Ticket
+from ._scheduling.gate_request import GateRequest
 from ._scheduling.limit import Capacity, Need, require_count, require_positive
 from ._tools.tool import AnyTool, Tool, tool
 
@@ -104,7 +104,7 @@ class Orchestrator:
         self.record_content = record_content
         self.observers: list[Callable[[Run], None]] = []
         """Each is shown every finished run. The harness's recorder is one."""
-        self._table: ClaimTable[Ticket] = ClaimTable()
+        self._table: ClaimTable[GateRequest] = ClaimTable()
         self._slot = [Need(Capacity(concurrency=concurrency), None, 1)] if concurrency else []
         self._thread = [Need(Capacity(concurrency=self.threads), None, 1)]
         self._cache: Flights | None = None

@@ -24,7 +24,7 @@ import anyio
 import redis
 
 from toolweave._journal.protocol import Journal, Record, poll, result_of
-from toolweave._loop.io_thread import Clerk, Task
+from toolweave._loop.io_thread import IOThread, Task
 from toolweave._scheduling.limit import require_positive
 
 from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction, server_info
@@ -109,7 +109,7 @@ class RedisJournal(Journal):
         self._lease = lease
         self._reachable = False
         self._renewed = 0.0
-        self._processes: dict[int, tuple[Clerk[Command], dict[str, str]]] = {}
+        self._processes: dict[int, tuple[IOThread[Command], dict[str, str]]] = {}
 
     async def lock(self, batch_id: str) -> None:
         owner, owners = os.urandom(16).hex(), self._own()[1]
@@ -173,10 +173,10 @@ class RedisJournal(Journal):
             yield {id: json.loads(fields["record"]) for id, fields in rows}
             after = f"({rows[-1][0]}"
 
-    def _own(self) -> tuple[Clerk[Command], dict[str, str]]:
+    def _own(self) -> tuple[IOThread[Command], dict[str, str]]:
         """This process's thread, and its locks. A forked child inherits neither."""
         if os.getpid() not in self._processes:
-            clerk = Clerk(self._serve, self._rest, self._lease / 5)
+            clerk = IOThread(self._serve, self._rest, self._lease / 5)
             self._processes.setdefault(os.getpid(), (clerk, {}))
         return self._processes[os.getpid()]
 

@@ -20,7 +20,7 @@ from .._planning.job import Job
 from .._scheduling.claims import Claim
 from .._scheduling.coordinator import Lease
 from .._scheduling.gate import GATE, PATIENCE
-from .._scheduling.gate_request import ENDED, GRANTED, WAITING, Ticket, notify
+from .._scheduling.gate_request import ENDED, GRANTED, WAITING, GateRequest, notify
 from .._scheduling.limit import NEVER, Need
 from .leasing import take_lease
 from .retry import LOST, failure_of
@@ -39,7 +39,7 @@ _NOTHING: Any = object()
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Attempt(Ticket):
+class Attempt(GateRequest):
     """A ticket that acts on what the gate says.
 
     Attributes:

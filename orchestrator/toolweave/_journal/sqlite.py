@@ -17,7 +17,7 @@ from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
-from .._loop.io_thread import Clerk, Task
+from .._loop.io_thread import IOThread, Task
 from . import file_locks
 from .protocol import Journal, Record, poll, result_of
 
@@ -103,7 +103,7 @@ class SQLiteJournal(Journal):
         paused_until: float | None = None,
     ) -> None:
         save = _Save(batch_id, dict(entries), tuple(records), paused_until)
-        await result_of(self._clerk.submit(save))
+        await result_of(self._io.submit(save))
 
     async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
         query = (
@@ -158,7 +158,7 @@ class SQLiteJournal(Journal):
     def _reset(self) -> None:
         self._connection = None
         self._in_use = threading.RLock()
-        self._clerk = Clerk(self._serve, self._rest, _IDLE)
+        self._io = IOThread(self._serve, self._rest, _IDLE)
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(
@@ -211,7 +211,7 @@ class SQLiteJournal(Journal):
             yield db
 
     async def _do(self, work: Callable[[], T]) -> T:
-        return cast(T, await result_of(self._clerk.submit(work)))
+        return cast(T, await result_of(self._io.submit(work)))
 
     def _rest(self) -> bool:
         self.close()

@@ -10,7 +10,7 @@ T = TypeVar("T")
 Task = tuple[T, "Future[Any]"]
 
 
-class Clerk(Generic[T]):
+class IOThread(Generic[T]):
     """Its thread starts on demand.
 
     Args:

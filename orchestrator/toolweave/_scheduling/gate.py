@@ -22,7 +22,7 @@ from itertools import count
 from .._base.calls import Error
 from .claim_table import ClaimTable, conflict
 from .claims import Claim
-from .gate_request import ENDED, GRANTED, WAITING, Slot, Ticket
+from .gate_request import ENDED, GRANTED, WAITING, GateRequest, Slot
 from .limit import NEVER, Bucket
 
 PATIENCE = 5.0
@@ -52,30 +52,32 @@ class Gate:
         self._lock = threading.Lock()
         self._count = count(1)
         # Tickets whose threads were left running, each with its place in its table of those.
-        self._stuck: dict[Ticket, int] = {}
-        self._stuck_claims: dict[int, ClaimTable[Ticket]] = {}
-        self._notices: list[Ticket] = []
+        self._stuck: dict[GateRequest, int] = {}
+        self._stuck_claims: dict[int, ClaimTable[GateRequest]] = {}
+        self._notices: list[GateRequest] = []
         # Work that an operation has set off. Doing it in turn, not by recursion, keeps the stack
         # flat, and lets those woken from a key's queue go before a limit hands out the same slot.
-        self._freed: deque[tuple[tuple[Claim, ...], deque[Ticket]]] = deque()
-        self._woken: deque[Ticket] = deque()
+        self._freed: deque[tuple[tuple[Claim, ...], deque[GateRequest]]] = deque()
+        self._woken: deque[GateRequest] = deque()
         self._returned: deque[Slot] = deque()
         self._stirred: deque[Bucket] = deque()
 
-    def request(self, ticket: Ticket, now: float) -> Sequence[Ticket]:
+    def request(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
         with self._lock:
             if ticket.parent is not None:
                 ticket.find_ancestors()
             self._try(ticket, now)
             return self._finish(now)
 
-    def release(self, ticket: Ticket, now: float) -> Sequence[Ticket]:
+    def release(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
         """Give back what the ticket holds, or stop it waiting."""
         with self._lock:
             self._end(ticket, now)
             return self._finish(now)
 
-    def report(self, ticket: Ticket, now: float, healthy: bool, retry_after: float | None) -> None:
+    def report(
+        self, ticket: GateRequest, now: float, healthy: bool, retry_after: float | None
+    ) -> None:
         """What the service said, before `release`. It bears on the tool's own limits only."""
         with self._lock:
             for limit, tenant, _ in ticket.needs:
@@ -88,7 +90,7 @@ class Gate:
                     bucket.open_until = now + limit.cooldown if tripped else -NEVER
                     self._stirred.append(bucket)
 
-    def abandon(self, ticket: Ticket, now: float) -> Sequence[Ticket]:
+    def abandon(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
         """Its thread runs on, so those it blocks are to give up in a while."""
         with self._lock:
             if ticket.status == GRANTED:
@@ -105,7 +107,7 @@ class Gate:
                         self._ring(waiter, self._deadline(waiter, now)[0])
             return self._finish(now)
 
-    def poke(self, ticket: Ticket, now: float) -> Sequence[Ticket]:
+    def poke(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
         with self._lock:
             ticket.alarm = NEVER
             if ticket.parked:
@@ -120,7 +122,7 @@ class Gate:
                     self._ring(ticket, deadline)
             return self._finish(now)
 
-    def _finish(self, now: float) -> Sequence[Ticket]:
+    def _finish(self, now: float) -> Sequence[GateRequest]:
         while self._freed or self._woken or self._returned or self._stirred:
             if self._freed:
                 self._follow(*self._freed.popleft(), now)
@@ -136,7 +138,7 @@ class Gate:
         notices, self._notices = self._notices, []
         return notices
 
-    def _follow(self, claims: tuple[Claim, ...], queue: deque[Ticket], now: float) -> None:
+    def _follow(self, claims: tuple[Claim, ...], queue: deque[GateRequest], now: float) -> None:
         """Nested tickets with the same claims have lost the holder they waited for."""
         while queue:
             if (ticket := queue.popleft()).status == WAITING:
@@ -145,7 +147,7 @@ class Gate:
                     ticket.followers = {claims: queue}  # the rest need not each find that out
                     return
 
-    def _try(self, ticket: Ticket, now: float) -> None:
+    def _try(self, ticket: GateRequest, now: float) -> None:
         """Grant the ticket, or put it where it must wait."""
         if ticket.needs and not self._limits_admit(ticket, now):
             return
@@ -159,7 +161,7 @@ class Gate:
         ticket.status = GRANTED
         self._notices.append(ticket)
 
-    def _keys_admit(self, ticket: Ticket) -> bool:
+    def _keys_admit(self, ticket: GateRequest) -> bool:
         table = ticket.table
         if ticket.ancestors:
             if blocker := next(ticket.blockers(), None):
@@ -175,7 +177,7 @@ class Gate:
                 return True
         return not table.wait(ticket.order, ticket.claims)
 
-    def _limits_admit(self, ticket: Ticket, now: float) -> bool:
+    def _limits_admit(self, ticket: GateRequest, now: float) -> bool:
         self._unpark(ticket)
         for limit, tenant, cost in ticket.needs:
             bucket = limit._bucket(tenant, now)
@@ -222,7 +224,7 @@ class Gate:
                 ticket.parked = None
                 self._try(ticket, now)
 
-    def _wait(self, ticket: Ticket, cause: str, now: float) -> None:
+    def _wait(self, ticket: GateRequest, cause: str, now: float) -> None:
         if ticket.status != WAITING:
             ticket.status = WAITING
             for ancestor in ticket.ancestors:
@@ -234,7 +236,7 @@ class Gate:
         else:
             self._ring(ticket, self._deadline(ticket, now)[0])
 
-    def _deadline(self, ticket: Ticket, now: float) -> tuple[float, Error]:
+    def _deadline(self, ticket: GateRequest, now: float) -> tuple[float, Error]:
         """When the ticket is to stop waiting where it is, and what it is told then."""
         stuck = self._stuck and self._behind_stuck(ticket)
         ticket.give_up_at = min(ticket.give_up_at, now + PATIENCE) if stuck else NEVER
@@ -243,7 +245,7 @@ class Gate:
             return ticket.limited_since(now) + max_wait, _SLOW
         return ticket.give_up_at, _STUCK
 
-    def _behind_stuck(self, ticket: Ticket) -> bool:
+    def _behind_stuck(self, ticket: GateRequest) -> bool:
         if ticket.parked:
             return self._jammed(ticket.parked[0])
         stuck = self._stuck_claims.get(id(ticket.table))
@@ -252,17 +254,17 @@ class Gate:
     def _jammed(self, bucket: Bucket) -> bool:
         return bucket.full and all(slot.users[-1] in self._stuck for slot in reversed(bucket.slots))
 
-    def _ring(self, ticket: Ticket, when: float) -> None:
+    def _ring(self, ticket: GateRequest, when: float) -> None:
         if when < ticket.alarm:
             ticket.alarm = when
             self._notices.append(ticket)
 
-    def _refuse(self, ticket: Ticket, refusal: Error, now: float) -> None:
+    def _refuse(self, ticket: GateRequest, refusal: Error, now: float) -> None:
         ticket.refusal = refusal
         self._notices.append(ticket)
         self._end(ticket, now)
 
-    def _end(self, ticket: Ticket, now: float) -> None:
+    def _end(self, ticket: GateRequest, now: float) -> None:
         if ticket.status == WAITING:
             self._stop_waiting(ticket, now)
         ticket.status = ENDED
@@ -282,7 +284,7 @@ class Gate:
             for slot in slots:
                 self._return(slot, ticket)
 
-    def _return(self, slot: Slot, ticket: Ticket) -> None:
+    def _return(self, slot: Slot, ticket: GateRequest) -> None:
         slot.users.remove(ticket)
         if slot.users:
             self._returned.append(slot)
@@ -299,25 +301,25 @@ class Gate:
             if (heir := slot.heirs.popleft()).parked and heir.parked[0] is slot.bucket:
                 self._try(heir, now)
 
-    def _stop_waiting(self, ticket: Ticket, now: float) -> None:
+    def _stop_waiting(self, ticket: GateRequest, now: float) -> None:
         ticket.note_wait(None, now)
         self._unpark(ticket)
         for ancestor in ticket.ancestors:
             if ancestor.waiting_below:
                 ancestor.waiting_below.discard(ticket)
 
-    def _unpark(self, ticket: Ticket) -> None:
+    def _unpark(self, ticket: GateRequest) -> None:
         if ticket.parked:
             self._stirred.append(ticket.parked[0])  # it may have held the bucket's only alarm
             ticket.parked = None
 
-    def _leave_keys(self, ticket: Ticket) -> None:
+    def _leave_keys(self, ticket: GateRequest) -> None:
         if ticket.order is not None:
             order, ticket.order = ticket.order, None
             self._woken += ticket.table.remove(order)
 
 
-def _hopeless(ticket: Ticket, bucket: Bucket, when: float, now: float) -> Error | None:
+def _hopeless(ticket: GateRequest, bucket: Bucket, when: float, now: float) -> Error | None:
     """The refusal for a ticket that this limit will not admit in time."""
     if bucket.open_until > now:
         message = f"Not run: the service failed {bucket.failures} times in a row and seems down."

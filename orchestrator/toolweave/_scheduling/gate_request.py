@@ -1,7 +1,7 @@
 """One attempt's request to the gate, and its ties to the tools it was started inside."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .._base.calls import Error
@@ -24,12 +24,12 @@ class Slot:
 
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
-        self.users: list[Ticket] = []
-        self.heirs: deque[Ticket] = deque()
+        self.users: list[GateRequest] = []
+        self.heirs: deque[GateRequest] = deque()
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Ticket:
+class GateRequest:
     """What an attempt asks for and holds. The gate's lock guards it.
 
     Attributes:
@@ -37,6 +37,9 @@ class Ticket:
         batch: Slots rotate among these.
         priority: Within a batch, the highest goes first.
         parent: The ticket of the tool inside which the batch was started.
+        on_notice: Called when the gate grants it, refuses it or moves its alarm.
+        deadline: When its batch runs out of time.
+        label: Names its call to a person who asks what is waiting.
         ancestors: Its parent, and so on up, as far as they hold a claim or a slot.
         order: Its place in `table`, while it is there.
         parked: The limit it waits at, and which of its entries there is the live one.
@@ -44,12 +47,15 @@ class Ticket:
         waiting_below: Its descendants that wait.
     """
 
-    table: "ClaimTable[Ticket]" = field(init=False)
+    table: "ClaimTable[GateRequest]" = field(init=False)
     batch: object = field(init=False)
     claims: Sequence[Claim] = ()
     needs: Sequence[Need] = ()
     priority: float = 0.0
-    parent: "Ticket | None" = None
+    parent: "GateRequest | None" = None
+    on_notice: Callable[[], None] | None = None
+    deadline: float = NEVER
+    label: str = ""
 
     status: str = NEW
     refusal: Error | None = None
@@ -57,18 +63,19 @@ class Ticket:
     waited: dict[str, float] | None = None
     starts: Sequence[Start] = ()
     slots: Sequence[Slot] = ()
-    ancestors: "Sequence[Ticket]" = ()
+    ancestors: "Sequence[GateRequest]" = ()
     order: int | None = None
     parked: tuple[Bucket, int] | None = None
     give_up_at: float = NEVER
-    followers: "dict[tuple[Claim, ...], deque[Ticket]] | None" = None
-    waiting_below: "set[Ticket] | None" = None
+    followers: "dict[tuple[Claim, ...], deque[GateRequest]] | None" = None
+    waiting_below: "set[GateRequest] | None" = None
     _waiting: tuple[str, float] | None = None
     _limited_since: float = NEVER
 
     def notice(self) -> None:
         """The gate has granted it, refused it or moved its alarm. Called from any thread."""
-        raise NotImplementedError
+        if self.on_notice is not None:
+            self.on_notice()
 
     def note_wait(self, cause: str | None, now: float) -> None:
         if self._waiting:
@@ -120,13 +127,13 @@ class Ticket:
     def can_borrow(self, slot: Slot | None) -> bool:
         return slot is not None and slot.users[-1] in self.ancestors
 
-    def blockers(self) -> "Iterator[Ticket]":
+    def blockers(self) -> "Iterator[GateRequest]":
         """The holders of conflicting claims, its ancestors aside."""
         for other in self.table.opposing(self.claims):
             if other.status == GRANTED and other not in self.ancestors:
                 yield other
 
-    def deadlocked(self, seen: "dict[Ticket, bool]") -> bool:
+    def deadlocked(self, seen: "dict[GateRequest, bool]") -> bool:
         """Whether this waiting ticket needs something that will never be given back."""
         if self not in seen:
             seen[self] = True  # to come back to a ticket is to have gone round a circle
@@ -143,11 +150,11 @@ class Ticket:
                 )
         return seen[self]
 
-    def _stalled(self, seen: "dict[Ticket, bool]") -> bool:
+    def _stalled(self, seen: "dict[GateRequest, bool]") -> bool:
         return any(waiter.deadlocked(seen) for waiter in self.waiting_below or ())
 
 
-def notify(tickets: Sequence[Ticket]) -> None:
+def notify(tickets: Sequence[GateRequest]) -> None:
     """Pass on what the gate returned, once its lock is free."""
     for ticket in tickets:
         ticket.notice()

@@ -310,7 +310,7 @@ def test_ctrl_c_ends_the_command_while_its_input_is_open(tmp_path):
 def test_without_the_extra_only_this_import_fails_and_says_what_to_install():
     code = (
         "import sys; sys.modules['mcp'] = None\n"
-        "import toolweave_adapters, toolweave_harness.commands.serve\n"
+        "import toolweave_adapters, toolweave_harness.cli.commands.serve\n"
         "print('fine'); import toolweave_adapters.mcp"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

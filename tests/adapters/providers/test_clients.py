@@ -125,7 +125,9 @@ async def test_a_connection_that_drops_runs_no_write(wire, sync):
             outcome = await running
             assert outcome.turns[0].cut_off == "the stream ended early"
         else:
-            with pytest.raises(Exception, match=r"(?i)connection|incomplete") as caught:
+            with pytest.raises(
+                Exception, match=r"(?i)connection|incomplete|not completed"
+            ) as caught:
                 await running
             outcome = caught.value
     assert wire.check(outcome.messages)[0].answer["ok"] and not shop.writes
