@@ -9,8 +9,8 @@ from typing import Any
 from unittest.mock import patch
 
 from toolweave import Call, Limit, Orchestrator, ToolError, tool
-from toolweave._execution import run as _executor
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import AnyTool
+from toolweave.lowlevel import run as _executor
 from toolweave_harness.bench.clock import VirtualLoop
 
 from .measure import batch_of, print_table

@@ -26,7 +26,7 @@ from jsonschema_rs import is_valid
 
 from peers.tasks_model import ANSWER, Count, Model, Speeds, VirtualLoop, compact, estimate
 from toolweave import Call, Orchestrator, tool
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import AnyTool
 from toolweave_adapters import OpenAIChat
 from toolweave_adapters._common.definitions import portable
 from toolweave_harness.bfcl import Function

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from toolweave import Journal, SQLiteJournal
-from toolweave._base.errors import shorten
-from toolweave._journal.protocol import Record
+from toolweave.lowlevel import Record, shorten
 
 from .files import InputError
 from .terminal import printable, to_json

@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from toolweave import tool
-from toolweave._base.errors import Refusal
-from toolweave._planning.references.syntax import Reference, scan
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import AnyTool, Reference, Refusal, scan
 from toolweave_harness.bfcl import Function
 
 if TYPE_CHECKING:

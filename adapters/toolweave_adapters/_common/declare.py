@@ -7,7 +7,7 @@ from itertools import combinations
 from math import inf
 from typing import Any, cast
 
-from toolweave._tools.tool import ToolOptions
+from toolweave import ToolOptions
 
 Declare = Mapping[str, Mapping[str, Any]]
 """Options of `tool()` by tool name or `fnmatch` pattern."""

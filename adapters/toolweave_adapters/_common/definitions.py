@@ -7,9 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from toolweave._planning.references.instructions import INSTRUCTIONS
-from toolweave._tools.annotations import Mark
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import INSTRUCTIONS, AnyTool, Mark
 
 from .schema_summary import resolve, shape
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring
 
-from toolweave._base.calls import Result
+from toolweave import Result
 
 MAX_RESULT_SIZE = 40_000
 MAX_TURN_SIZE = 200_000

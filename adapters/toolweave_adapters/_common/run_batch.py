@@ -6,10 +6,8 @@ It is never executed. It is replaced by the calls in it, which are checked and a
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from toolweave._base.calls import Call
-from toolweave._base.errors import Refusal
-from toolweave._base.json import arguments_text, parse_arguments
-from toolweave._base.options import Sizes
+from toolweave import Call
+from toolweave.lowlevel import Refusal, Sizes, arguments_text, parse_arguments
 
 from .._providers.draft import exact_text
 

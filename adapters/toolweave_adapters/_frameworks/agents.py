@@ -31,8 +31,7 @@ from agents.tool_context import ToolContext
 from pydantic import BaseModel, ValidationError
 
 from toolweave import ToolError
-from toolweave._base.errors import as_tool_error
-from toolweave._tools.signature import returns_of
+from toolweave.lowlevel import as_tool_error, returns_of
 
 from .seat import Reply
 

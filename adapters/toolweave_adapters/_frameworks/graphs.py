@@ -13,7 +13,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from toolweave import Call
-from toolweave._base.json import loads
+from toolweave.lowlevel import loads
 
 from .seat import Answer, Execute, Fate, Reply, Seat
 from .toolbox import Toolbox

@@ -10,10 +10,7 @@ from enum import Enum, auto
 from typing import Any
 
 from toolweave import Call
-from toolweave._base.errors import Refusal
-from toolweave._base.json import jsonable, loads
-from toolweave._planning.references.syntax import Reference, may_refer, scan
-from toolweave._tools.annotations import Mark, Marks
+from toolweave.lowlevel import Mark, Marks, Reference, Refusal, jsonable, loads, may_refer, scan
 
 _SETTLING = threading.Lock()
 

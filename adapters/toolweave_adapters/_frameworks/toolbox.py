@@ -8,11 +8,8 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, TypedDict, Unpack, cast
 
-from toolweave import Call, Orchestrator, tool
-from toolweave._tools.annotations import marks_of, secret_keys
-from toolweave._tools.coercion import Mismatch, conform
-from toolweave._tools.hints import hint_of
-from toolweave._tools.tool import AnyTool, ToolOptions
+from toolweave import Call, Orchestrator, ToolOptions, tool
+from toolweave.lowlevel import AnyTool, Mismatch, conform, hint_of, marks_of, secret_keys
 
 from .._common.declare import Declare, options_for
 from .._common.definitions import describe, parameters

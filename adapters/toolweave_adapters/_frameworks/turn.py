@@ -24,12 +24,19 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import anyio.to_thread
 
-from toolweave import Batch, Call, Context, Decision, Error, Request, Result, ToolError, tool
-from toolweave._base.errors import as_tool_error
-from toolweave._base.json import jsonable
-from toolweave._permissions.policy import Ruling
-from toolweave._planning.redaction import guarded
-from toolweave._tools.tool import AnyTool
+from toolweave import (
+    Batch,
+    Call,
+    Context,
+    Decision,
+    Error,
+    Request,
+    Result,
+    Ruling,
+    ToolError,
+    tool,
+)
+from toolweave.lowlevel import AnyTool, as_tool_error, guarded, jsonable
 
 from .._common.render import render
 from .seat import Answer, Fate, Reply, Seat, signal

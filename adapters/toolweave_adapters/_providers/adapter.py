@@ -8,10 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Unpack
 
-from toolweave import Orchestrator
-from toolweave._base.calls import Call, Decisions, Error, Media, Result, Results, TurnCutOff
-from toolweave._base.options import ResumeOptions, RunOptions
-from toolweave._loop.backend import run_blocking
+from toolweave import (
+    Call,
+    Decisions,
+    Error,
+    Media,
+    Orchestrator,
+    Result,
+    Results,
+    ResumeOptions,
+    RunOptions,
+    TurnCutOff,
+)
+from toolweave.lowlevel import run_blocking
 
 from .._common import run_batch as _run_batch
 from .._common.definitions import Schema, describe, parameters

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import anyio
 import anyio.to_thread
 
-from toolweave._base.calls import Event, Request
-from toolweave._base.options import RunOptions
+from toolweave import Event, Request, RunOptions
 
 from .._common.render import UNTRUSTED
 from .turn import ModelEvent, Turn

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from toolweave._base.calls import Error
-from toolweave._base.options import Sizes
+from toolweave import Error
+from toolweave.lowlevel import Sizes
 
 from .draft import ENDED_EARLY, INCOMPLETE, Block, Draft, Written
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from toolweave._base.calls import Error
-from toolweave._base.json import LongNumber, loads
+from toolweave import Error
+from toolweave.lowlevel import LongNumber, loads
 
 Block = dict[str, Any]
 

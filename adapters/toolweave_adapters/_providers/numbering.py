@@ -14,12 +14,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from toolweave import Orchestrator
-from toolweave._base.calls import Call, Error, Result
-from toolweave._base.errors import Refusal, shorten
-from toolweave._base.json import arguments_text, parse_arguments
+from toolweave import Call, Error, Orchestrator, Result
 from toolweave._planning.planner import _letters
-from toolweave._planning.references.syntax import _HEAD, _OPENING, _Text, may_refer, scan
+from toolweave._planning.references.syntax import _HEAD, _OPENING, _Text
+from toolweave.lowlevel import Refusal, arguments_text, may_refer, parse_arguments, scan, shorten
 
 from .._common import run_batch
 from .._common.definitions import portable, shown_names

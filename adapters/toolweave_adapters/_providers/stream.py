@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 import anyio.to_thread
 
-from toolweave._base.calls import Call, Event, Results, TurnCutOff
-from toolweave._base.options import RunOptions
+from toolweave import Call, Event, Results, RunOptions, TurnCutOff
 
 from .assembler import Overflow, Setting
 from .draft import Draft

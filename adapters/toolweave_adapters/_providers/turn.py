@@ -6,7 +6,7 @@ import secrets
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from toolweave._base.calls import Error, Request, Results
+from toolweave import Error, Request, Results
 
 from .draft import Block, Written
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from mcp import types
 
-from toolweave import Decision, Orchestrator, Request
-from toolweave._base.calls import Decisions
-from toolweave._base.errors import MASK
-from toolweave._base.json import jsonable
+from toolweave import Decision, Decisions, Orchestrator, Request
+from toolweave.lowlevel import MASK, jsonable
 
 
 def can_ask(capabilities: types.ClientCapabilities | None) -> bool:

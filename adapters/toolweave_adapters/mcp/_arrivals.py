@@ -13,8 +13,7 @@ import anyio
 
 from toolweave import Call, Orchestrator
 from toolweave._planning.planner import Planner
-from toolweave._scheduling.claim_table import ClaimTable
-from toolweave._scheduling.claims import Claim
+from toolweave.lowlevel import Claim, ClaimTable
 
 
 class Arrivals:

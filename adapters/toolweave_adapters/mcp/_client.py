@@ -12,10 +12,8 @@ from typing import Any
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
-from toolweave import ToolError, tool
-from toolweave._base.errors import CHECK, as_tool_error
-from toolweave._base.json import jsonable
-from toolweave._tools.tool import AnyTool, ToolOptions
+from toolweave import ToolError, ToolOptions, tool
+from toolweave.lowlevel import CHECK, AnyTool, as_tool_error, jsonable
 
 from .._common.declare import Declare, layered, options_for
 from ._content import text_of, value_of

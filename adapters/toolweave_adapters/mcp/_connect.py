@@ -10,8 +10,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from toolweave import tool
-from toolweave._base.errors import as_tool_error, mask
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import AnyTool, as_tool_error, mask
 
 from ._client import load_tools, prefixed
 from ._config import ServerConfig, servers_in

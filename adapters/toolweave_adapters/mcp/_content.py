@@ -7,7 +7,7 @@ from urllib.parse import quote
 from mcp import types
 
 from toolweave import Media
-from toolweave._base.json import leaves, loads
+from toolweave.lowlevel import leaves, loads
 
 
 def value_of(result: types.CallToolResult) -> Any:

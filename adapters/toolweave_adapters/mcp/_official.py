@@ -13,7 +13,7 @@ from unicodedata import normalize
 from mcp import Client
 from mcp.types import TextContent, Tool
 
-from toolweave._base.context import hook
+from toolweave.lowlevel import hook
 
 Declarations = dict[str, dict[str, Any]]
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from functools import wraps
 from typing import Any, cast
 
-from toolweave._scheduling.claims import Keys
-from toolweave._tools.tool import ToolOptions
+from toolweave import ToolOptions
+from toolweave.lowlevel import Keys
 
 _ANYTHING = ":"  # a key with no segments covers every key
 

@@ -21,14 +21,16 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from toolweave import Call, Orchestrator, Result, Results, tool
-from toolweave._base.calls import Decisions
-from toolweave._base.errors import Refusal, shorten
-from toolweave._base.json import loads
-from toolweave._base.options import ResumeOptions
-from toolweave._loop.backend import Cancellable, current_runtime
-from toolweave._scheduling.limit import require_positive
-from toolweave._tools.tool import AnyTool
+from toolweave import Call, Decisions, Orchestrator, Result, Results, ResumeOptions, tool
+from toolweave.lowlevel import (
+    AnyTool,
+    Cancellable,
+    Refusal,
+    current_runtime,
+    loads,
+    require_positive,
+    shorten,
+)
 
 from .._common import run_batch
 from .._common.definitions import describe, parameters, shown_names

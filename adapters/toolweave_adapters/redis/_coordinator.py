@@ -9,11 +9,17 @@ from hashlib import blake2b
 from typing import Any
 
 from toolweave import ToolError
-from toolweave._journal.protocol import result_of
-from toolweave._scheduling.claim_table import Lane, lanes_entered, lanes_opposed
-from toolweave._scheduling.claims import Claim, _segment
-from toolweave._scheduling.coordinator import Lease
-from toolweave._scheduling.limit import Need, require_positive
+from toolweave._scheduling.claims import _segment
+from toolweave.lowlevel import (
+    Claim,
+    Lane,
+    Lease,
+    Need,
+    lanes_entered,
+    lanes_opposed,
+    require_positive,
+    result_of,
+)
 
 from ._lease import RedisLease
 from ._server import pool_for, prefix_for

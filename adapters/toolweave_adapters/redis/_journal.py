@@ -23,9 +23,8 @@ from typing import Any
 import anyio
 import redis
 
-from toolweave._journal.protocol import Journal, Record, poll, result_of
-from toolweave._loop.io_thread import IOThread, Task
-from toolweave._scheduling.limit import require_positive
+from toolweave import Journal
+from toolweave.lowlevel import IOThread, Record, Task, poll, require_positive, result_of
 
 from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction, server_info
 

@@ -10,8 +10,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from toolweave._base.errors import as_tool_error, mask
-from toolweave._base.log import logger
+from toolweave.lowlevel import as_tool_error, logger, mask
 
 FAILURES = (redis.RedisError, OSError)
 

@@ -160,7 +160,7 @@ def answer(request: dict[str, Any]) -> bytes:
 
 def describe(error: BaseException) -> dict[str, Any]:
     """The arguments of the `ToolError` that the same failure would be in the host's process."""
-    from toolweave._base.errors import as_tool_error
+    from toolweave.lowlevel import as_tool_error
 
     failure = as_tool_error(error)
     names = ("code", "retryable", "retry_after", "suggestion")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from toolweave import Decision, Request
-from toolweave._base.json import jsonable
+from toolweave.lowlevel import jsonable
 
 from ..terminal import printable, to_json
 

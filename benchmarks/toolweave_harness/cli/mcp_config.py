@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, field_validator
 
 from toolweave import Limit
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import AnyTool
 
 from ..files import InputError, read_json
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from toolweave import Decision, Orchestrator, Request
-from toolweave._base.options import ResumeOptions
+from toolweave import Decision, Orchestrator, Request, ResumeOptions
 from toolweave_adapters import Adapter, Turn
 from toolweave_adapters._providers.formats.detect import FORMATS
 from toolweave_adapters._providers.turn import Paused

@@ -11,7 +11,7 @@ import httpx
 from pydantic import BaseModel, Field, ValidationError
 
 from toolweave import Call, Context, Limit, Orchestrator, ToolError, tool
-from toolweave._base.errors import MASK, as_tool_error, mask, shorten
+from toolweave.lowlevel import MASK, as_tool_error, mask, shorten
 from toolweave_harness.files import InputError
 
 Ask = Callable[[dict[str, Any]], Awaitable["Reply"]]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolweave import Request, Sensitive, Tool, ToolError, tool
-from toolweave._permissions.policy import Ruling
+from toolweave import Request, Ruling, Sensitive, Tool, ToolError, tool
 
 CARD = "4000 0012 3456 7899"
 PASSWORD = "plum-orchard-42"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from toolweave._base.calls import Media
+from toolweave import Media
 
 from ..._common.definitions import Schema
 from ..adapter import Adapter, Answer, sdk_call

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from toolweave._base.calls import Media
+from toolweave import Media
 
 from ..._common.definitions import Schema
 from ..adapter import Adapter, Answer

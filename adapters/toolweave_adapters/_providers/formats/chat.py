@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from toolweave._base.calls import Error
+from toolweave import Error
 
 from ..._common.definitions import Schema
 from ..adapter import Adapter, Answer, sdk_call

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from toolweave._base.calls import Error, Media
-from toolweave._base.json import loads
+from toolweave import Error, Media
+from toolweave.lowlevel import loads
 
 from ..._common.definitions import Schema
 from ..adapter import Adapter, Answer

@@ -5,7 +5,7 @@ import mimetypes
 from collections.abc import Callable
 from typing import Any
 
-from toolweave._base.calls import Error, Media
+from toolweave import Error, Media
 
 from ..._common.definitions import Schema
 from ..adapter import Adapter, Answer, sdk_call
