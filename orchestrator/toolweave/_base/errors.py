@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from difflib import get_close_matches
@@ -17,17 +17,25 @@ CHECK = "Check whether it took effect before calling it again."
 
 
 class ToolError(Exception):
-    """A tool's own way to fail. The model reads `message` and `suggestion`.
+    """A tool's own way to fail: `raise ToolError("No such order.", code="not_found")`.
+
+    The model reads the words as they are, except for the batch's `Sensitive` values.
 
     Args:
+        message: What went wrong.
+        code: A short name for the failure.
         retryable: The failure is transient. Read-only and idempotent tools are then retried.
         retry_after: Seconds to wait, or a `Retry-After` header as it came. Implies `retryable`.
+        suggestion: What the model can do about it.
+        outcome_unknown: The request may have arrived although no reply came. A write is then
+            answered with the code `outcome_unknown`.
     """
 
     # For a subclass that sets only some of them.
     message, code, retryable = "The tool failed.", "tool_error", False
     retry_after: float | None = None
     suggestion: str | None = None
+    outcome_unknown = False
 
     def __init__(
         self,
@@ -37,6 +45,7 @@ class ToolError(Exception):
         retryable: bool = False,
         retry_after: float | timedelta | str | None = None,
         suggestion: str | None = None,
+        outcome_unknown: bool = False,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -46,6 +55,11 @@ class ToolError(Exception):
             retry_after = retry_after.total_seconds()
         self.retry_after = None if retry_after is None else _seconds(str(retry_after))
         self.suggestion = suggestion
+        self.outcome_unknown = outcome_unknown
+
+
+class ForeignError(ToolError):
+    """Another exception read as a `ToolError`. Nobody wrote its text for a model to read."""
 
 
 class Refusal(Exception):
@@ -61,12 +75,40 @@ def outcome_unknown(cause: str, retryable: bool = False) -> Error:
     )
 
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def printable(text: object, *, lines: bool = False) -> str:
+    """Spell out what a screen would obey or hide: escape codes, direction marks and line ends.
+
+    Args:
+        text: What to show. Anything but a string is shown as `str` gives it.
+        lines: Keep line feeds as they are.
+    """
+    raw = str(text)
+    if raw.isprintable():
+        return raw
+    return "".join(
+        char if char.isprintable() or (lines and char == "\n") else ascii(char)[1:-1]
+        for char in raw
+    )
+
+
+def well_formed(text: str) -> str:
+    """`text` with U+FFFD for each lone surrogate, which UTF-8 cannot encode."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    # By way of UTF-16, two halves that belong together become their character.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def shorten(text: str, limit: int = 80) -> str:
+    """The first `limit` characters of `text`, with an ellipsis if there were more."""
     return text if len(text) <= limit else text[:limit] + "…"
 
 
 def listing(names: Iterable[object], limit: int = 30) -> str:
-    """Names for a message, few and short enough that the message stays readable."""
+    """The first `limit` of `names`, each shortened, so that a message stays readable."""
     shown: list[str] = []
     for name in names:
         if len(shown) == limit:
@@ -76,6 +118,7 @@ def listing(names: Iterable[object], limit: int = 30) -> str:
 
 
 def nearest(name: str, names: Iterable[str]) -> list[str]:
+    """Up to three of `names` that `name` may be a misspelling of, the likeliest first."""
     spelled = {known.casefold(): known for known in names}
     return [spelled[match] for match in get_close_matches(name[:128].casefold(), spelled, 3, 0.5)]
 
@@ -104,6 +147,21 @@ def mask(text: str) -> str:
         text[: 2 * _MAX_MESSAGE],
     )
     return shorten(text, _MAX_MESSAGE).encode(errors="replace").decode()
+
+
+def error_for_model(error: ToolError, scrub: Callable[[str], str]) -> Error:
+    """`error` as a call's result holds it.
+
+    A tool's own words stay whole, and are clipped later as values are. The text of any other
+    exception may hold a credential, so it is masked and bounded.
+
+    Args:
+        error: What `as_tool_error` gave.
+        scrub: Takes the batch's known secrets out of a text.
+    """
+    clean = mask if isinstance(error, ForeignError) else well_formed
+    advice = error.suggestion and clean(scrub(str(error.suggestion)))
+    return Error(str(error.code), clean(scrub(str(error.message))), bool(error.retryable), advice)
 
 
 # Matched by name, so that no client library is imported: the standard library, httpx, requests,
@@ -137,9 +195,12 @@ def as_tool_error(exception: BaseException) -> ToolError:
             message += f": {text}"
         status, retry_after = _http_reply(exception)
     if status is None:
-        return ToolError(message, retryable=not _TRANSIENT.isdisjoint(_kinds(exception)))
+        transient = not _TRANSIENT.isdisjoint(_kinds(exception))
+        return ForeignError(message, retryable=transient, outcome_unknown=timed_out(exception))
     transient = status in (408, 429) or status >= 500
-    return ToolError(message, retryable=transient, retry_after=retry_after if transient else None)
+    return ForeignError(
+        message, retryable=transient, retry_after=retry_after if transient else None
+    )
 
 
 def _kinds(exception: BaseException) -> list[str]:

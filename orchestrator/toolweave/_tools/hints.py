@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 from .._base.context import Context
 from .annotations import parts_of
@@ -65,7 +65,7 @@ def _nearby(fn: Any, body: Any) -> dict[str, Any]:
 
 
 def is_context(hint: Any) -> bool:
-    return any(part is Context for part in parts_of(hint))
+    return any((get_origin(part) or part) is Context for part in parts_of(hint))
 
 
 def read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:

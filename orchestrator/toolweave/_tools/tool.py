@@ -1,110 +1,31 @@
 """A function, and what the host declares about it."""
 
 import inspect
-import os
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    Protocol,
-    Self,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
 from .._base.context import Hook, hook
-from .._scheduling.claims import READ, USE, WRITE, Declaration, Keys
+from .._scheduling.claims import READ, USE, WRITE, Declaration
 from .._scheduling.limit import Capacity, LeakyLimit, Limit, need_of, require_positive
 from .annotations import Mark, Marks, marks_of, secret_keys
 from .hints import hint_of, read_docstring
+from .options import Cache as Cache
+from .options import ToolOptions as ToolOptions
+from .options import checked
 from .signature import HintedSignature, SchemaSignature, Signature, returns_of
-
-if TYPE_CHECKING:
-    from aiolimiter import AsyncLimiter
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-
-
-class Confinement(Protocol):
-    """Runs a tool somewhere other than in this process."""
-
-    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Cache:
-    """Identical calls in flight share one execution, and its value is kept for `seconds`.
-
-    Args:
-        shared: The value is the same for every caller, so they may share it.
-    """
-
-    seconds: float = 0.0
-    shared: bool = False
-
-
-class ToolOptions(TypedDict, total=False):
-    """What can be declared about a tool.
-
-    Attributes:
-        schema: A JSON Schema of the arguments, in place of type hints.
-        returns: A JSON Schema of the value, in place of the return hint.
-        reads, writes, uses: Keys: a template, several, or a function of the arguments.
-        read_only: Changes nothing. Implied by `reads=` without `writes=`.
-        root: The folder that `file:` keys are relative to.
-        confirm: Whether a call needs approval, or a predicate. True for writes by default.
-        idempotent: Running a call twice does no more than running it once.
-        timeout: Seconds for each attempt.
-        retries: Further attempts after a transient failure, if read-only or idempotent.
-        hedge: Seconds after which a slow read is started a second time.
-        cache: Seconds to keep a read's value, or a `Cache`.
-        thread: A one-thread executor that every call of this sync tool runs in.
-        scopes: What the caller must have been granted.
-        untrusted: The value is outside data, such as a web page.
-        sensitive: The value is kept out of records, and the tool out of untrusted conversations.
-        marks: `Verbatim`, `Sensitive` or a `Quote` by parameter, in place of annotations.
-    """
-
-    name: str
-    description: str
-    schema: Mapping[str, Any] | None
-    returns: Mapping[str, Any] | None
-    reads: Keys | None
-    writes: Keys | None
-    uses: Keys | None
-    read_only: bool | None
-    root: str | os.PathLike[str] | None
-    confirm: bool | Callable[..., bool] | None
-    idempotent: bool
-    timeout: float | None
-    retries: int
-    hedge: float | None
-    cache: float | Cache | None
-    limit: "Limit | AsyncLimiter | Iterable[Limit | AsyncLimiter] | None"
-    thread: Executor | None
-    sandbox: Confinement | None
-    scopes: str | Collection[str]
-    tags: str | Collection[str]
-    untrusted: bool
-    sensitive: bool
-    marks: Mapping[str, Any]
 
 
 _PINNED: WeakKeyDictionary[Executor, Limit] = WeakKeyDictionary()
@@ -119,12 +40,10 @@ class Tool(Generic[P, R]):
     def __init__(self, fn: Callable[P, R], options: ToolOptions) -> None:
         update_wrapper(self, fn, updated=())
         self.fn = fn
-        self.options = options
         inner = fn.func if isinstance(fn, partial) else fn
         self.name: str = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
         try:
-            if unknown := options.keys() - ToolOptions.__annotations__.keys():
-                raise TypeError(f"there is no option '{unknown.pop()}'")
+            self.options = options = checked(options)
             if not re.fullmatch(r"[^\s<>]+", self.name):
                 raise ValueError("it needs a name= without spaces")
             self._describe(options)
@@ -136,7 +55,8 @@ class Tool(Generic[P, R]):
 
     def _describe(self, options: ToolOptions) -> None:
         summary, descriptions = read_docstring(self.fn)
-        self.description = options.get("description", summary)
+        given = options.get("description")
+        self.description = summary if given is None else given
         first = next(iter(inspect.signature(self.fn).parameters), None)
         self.unbound = first in ("self", "cls") and inspect.isfunction(self.fn)
         fn = MethodType(self.fn, object()) if self.unbound else self.fn
@@ -150,7 +70,9 @@ class Tool(Generic[P, R]):
         for name, mark in options.get("marks", {}).items():
             if name not in self.parameters:
                 raise ValueError(f"marks= names '{name}', which is not a parameter")
-            marks[name] = marks.get(name, {}) | marks_of(mark)
+            if not (found := marks_of(mark)):
+                raise TypeError(f"marks= takes Verbatim, Sensitive or a Quote for '{name}'")
+            marks[name] = marks.get(name, {}) | found
         self.marks = marks
         self.verbatim = frozenset(n for n in marks if Mark.VERBATIM in marks[n].get(None, ()))
         marked = (key or name for name in marks for key in _sensitive(marks[name]))
@@ -164,30 +86,36 @@ class Tool(Generic[P, R]):
 
     def _declare(self, options: ToolOptions) -> None:
         reads, writes, read_only = (options.get(name) for name in ("reads", "writes", "read_only"))
+        self.read_only_if: Hook | None = None
+        if callable(read_only):
+            self.read_only_if, read_only = _predicate(read_only, self.parameters), False
         if read_only and writes is not None:
             raise ValueError("it cannot be read_only and have writes=")
         if read_only is False and reads is not None and writes is None:
-            raise ValueError("it is not read_only, so say what it writes=")
+            raise ValueError("it is not always read_only, so say what it writes=")
         self.read_only = bool(read_only) or (reads is not None and writes is None)
-        self.declared = self.read_only or writes is not None
+        self.declared = self.read_only or writes is not None or self.read_only_if is not None
         keys = {READ: options.get("reads"), WRITE: options.get("writes"), USE: options.get("uses")}
         self.declaration = Declaration(keys, self.read_only, self.parameters, options.get("root"))
 
         confirm = options.get("confirm")
-        if inspect.iscoroutinefunction(confirm):
-            raise TypeError("a confirm= predicate cannot be async")
-        self.confirm: bool | Hook = not self.read_only if confirm is None else bool(confirm)
-        if callable(confirm):
-            self.confirm = hook(confirm, self.parameters)[0]
+        self.confirm_reads: bool | Hook = (
+            _predicate(confirm, self.parameters) if callable(confirm) else bool(confirm)
+        )
+        self.confirm = not self.read_only if confirm is None else self.confirm_reads
+        self.confirm_untrusted = options.get("confirm_untrusted", True)
+        self.failed = options.get("failed")
+        self.precondition = options.get("precondition", False)
         self.scopes = _words(options.get("scopes", ()))
         self.tags = _words(options.get("tags", ()))
         self.untrusted = options.get("untrusted", False)
         self.sensitive = options.get("sensitive", False)
 
         self.idempotent = self.read_only or options.get("idempotent", False)
-        if options.get("retries", 0) < 0:
+        self.max_retries = options.get("retries", 2)
+        if self.max_retries < 0:
             raise ValueError("retries must be 0 or more")
-        self.retries = options.get("retries", 2) if self.idempotent else 0
+        self.retries = self.max_retries if self.idempotent else 0
         self.timeout, self.hedge = options.get("timeout"), options.get("hedge")
         require_positive(timeout=self.timeout, hedge=self.hedge)
         cache = options.get("cache")
@@ -214,10 +142,10 @@ class Tool(Generic[P, R]):
         given: Any = options.get("limit") or ()
         # A limit given twice would wait for its own slot.
         unique = dict.fromkeys(given if isinstance(given, Iterable) else [given])
-        self.limits = [_as_limit(limit) for limit in unique]
+        self.limits = [one if isinstance(one, Limit) else LeakyLimit(one) for one in unique]
         self.asyncio_only = any(isinstance(limit, LeakyLimit) for limit in self.limits)
         if self.thread is not None:
-            if self.is_async or not isinstance(self.thread, Executor):
+            if self.is_async:
                 raise TypeError("thread= takes a ThreadPoolExecutor(1), for a sync tool")
             self.limits.append(_PINNED.setdefault(self.thread, Capacity(concurrency=1)))
         self.needs = [need_of(limit, self.parameters) for limit in self.limits]
@@ -267,7 +195,60 @@ def tool(fn: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: .
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a function a tool, as a decorator or a plain call. Given a tool, adds to its options."""
+    """Make a function a tool that a model may call, as a decorator or a plain call.
+
+    The schema comes from the type hints, and the descriptions from the docstring::
+
+        @tool(writes="file:{path}", timeout=30)
+        async def save(path: str, text: str) -> None:
+            '''Write a text file.'''
+
+    A tool that declares neither `reads`, `writes` nor `read_only` counts as a write of anything:
+    its calls keep their order with all others, and need approval.
+
+    Several options take a function of the call. Such a function names the arguments that it
+    wants, and `caller` or `deps`; or its one parameter is `args`, and takes them as a mapping.
+
+    Args:
+        fn: A function, method or partial, sync or async. Given a tool, the result is a copy with
+            these options added.
+        name: The name that the model calls it by, in place of the function's.
+        description: In place of the docstring.
+        schema: A JSON Schema of the arguments, in place of type hints.
+        returns: A JSON Schema of the value, in place of the return hint.
+        reads: What a call reads: a key such as `"order:{order_id}"`, a list of keys, or a
+            function of the call that gives them.
+        writes: What a call changes, in the same forms.
+        uses: What a call needs to itself without changing it, such as a browser tab.
+        read_only: True if it changes nothing, as `reads` without `writes` implies. Or a function
+            of the call, true for the calls that change nothing.
+        root: The folder that `file:` keys are relative to; by default the working directory.
+        confirm: Whether a call needs approval, or a function of the call that says so. By default
+            writes do and reads do not.
+        confirm_untrusted: False lets a `confirm=False` write run unasked even when the
+            conversation holds untrusted content.
+        failed: A function of the value. A true result or a message makes the call a `tool_error`,
+            and the model still sees the value.
+        precondition: Later writes of the batch wait for this call, and are skipped if it fails.
+        idempotent: Running a call twice does no more than running it once, so it may be retried.
+        timeout: Seconds for each attempt.
+        retries: Further attempts at a read or an idempotent write after a transient failure; 2
+            by default.
+        hedge: Seconds after which a slow read is started a second time.
+        cache: Seconds to keep a read's value, or a `Cache`.
+        limit: A `Limit` or an `aiolimiter.AsyncLimiter`, or a list of them.
+        thread: A one-thread executor that every call of this sync tool runs in.
+        sandbox: A `Sandbox` or `Workers`, to run it in another process.
+        scopes: What the caller must have been granted.
+        tags: Labels by which `only=` and policies can choose it.
+        untrusted: The value is outside data, such as a web page.
+        sensitive: The value is kept out of records, and the tool out of untrusted conversations.
+        marks: `Verbatim`, `Sensitive` or a `Quote` by parameter name, in place of annotations.
+
+    Raises:
+        TypeError: An option is unknown or of the wrong type, or a parameter cannot come from JSON.
+        ValueError: Options contradict each other, or a key names no parameter.
+    """
     if fn is None:
         return partial(tool, **options)
     if isinstance(fn, Tool):
@@ -288,14 +269,18 @@ def _words(given: str | Collection[str]) -> frozenset[str]:
     return frozenset([given] if isinstance(given, str) else given)
 
 
-def _as_limit(limit: Any) -> Limit:
-    if isinstance(limit, Limit):
-        return limit
-    from aiolimiter import AsyncLimiter
+def _predicate(fn: Callable[..., object], parameters: Collection[str]) -> Hook:
+    """A user's yes-or-no function of a call's arguments."""
+    call = hook(fn, parameters)[0]
 
-    if not isinstance(limit, AsyncLimiter):
-        raise TypeError(f"limit= takes a Limit or an AsyncLimiter, not {type(limit).__name__}")
-    return LeakyLimit(limit)
+    def decide(arguments: Mapping[str, Any], caller: Any, deps: Any) -> bool:
+        answer = call(arguments, caller, deps)
+        if inspect.iscoroutine(answer):  # from a lambda around an async function, and always true
+            answer.close()
+            raise TypeError("the function returned a coroutine; it cannot be async")
+        return bool(answer)
+
+    return decide
 
 
 def _declared_inside(fn: Any) -> ToolOptions:
