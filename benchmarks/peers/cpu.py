@@ -2,81 +2,93 @@
 
 import asyncio
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-
-from toolweave import Orchestrator, tool
-from toolweave_adapters import OpenAIChat
 from toolweave_harness.peers import PEERS, driver
 
-from .measure import Work, batch_of, chat_message, cpu_seconds, print_table
+from .cpu_cases import (
+    READ,
+    SIZES,
+    SYNC,
+    TRACED,
+    WRITE,
+    calls_to,
+    get_order,
+    get_order_sync,
+    prepare,
+)
+from .cpu_peers import Answers, anthropic_runner, haystack_agent
+from .measure import Work, cpu_seconds, print_table
 
-SIZES = (1, 8, 64, 1000)
+HAYSTACK, ANTHROPIC = "haystack", "anthropic"
+TIMED = {
+    "langgraph": "`ToolNode.ainvoke`",
+    "pydantic-ai": "A run, up to its first request",
+    "openai-agents": "A run of one turn",
+    HAYSTACK: "A run of one turn; it checks no arguments",
+    ANTHROPIC: "The tool step alone, on parsed arguments; one call at a time",
+}
+FRAMEWORKS = f"the cheapest of {', '.join(PEERS)}"
+
+Column = dict[str, float]
 
 
-async def get_order(order_id: str, page: int = 1) -> dict[str, Any]:
-    """Look an order up."""
-    await asyncio.sleep(0)
-    return {"id": order_id, "page": page, "status": "shipped"}
+async def measure(function: Callable[..., Any], cases: Sequence[str], size: int) -> Column:
+    """CPU µs per call, for each peer and each of toolweave's cases."""
+    calls = calls_to(function, size)
+    async with AsyncExitStack() as stack:
+        peers: dict[str, Answers] = {p: partial(driver(p, [function]), calls) for p in PEERS}
+        peers[HAYSTACK] = haystack_agent(function, calls)
+        if function is get_order:  # its async runner refuses a sync tool
+            peers[ANTHROPIC] = await stack.enter_async_context(anthropic_runner(function, calls))
+        for answers in peers.values():
+            assert ["shipped" in text for text in await answers()] == [True] * size
+        works: dict[str, Work] = {**peers, **{case: await prepare(case, size) for case in cases}}
+        return {name: seconds / size * 1e6 for name, seconds in (await cpu_seconds(works)).items()}
 
 
-def get_order_sync(order_id: str, page: int = 1) -> dict[str, Any]:
-    """Look an order up."""
-    return {"id": order_id, "page": page, "status": "shipped"}
+def print_costs(title: str, columns: list[Column]) -> None:
+    rows = [
+        [
+            name if name in TIMED else f"toolweave, {name}",
+            TIMED.get(name, "`OpenAIChat.run`"),
+            *(f"{column[name]:.1f}" for column in columns),
+        ]
+        for name in columns[0]
+    ]
+    print_table(title, ["", "What is timed", *(f"Batch of {size}" for size in SIZES)], rows)
 
 
-class Discard(SpanExporter):
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return SpanExportResult.SUCCESS
-
-
-def ours(fn: Callable[..., Any], mode: str = "reads", **settings: Any) -> OpenAIChat:
-    declared: Any = {mode: "order:{order_id}", "confirm": False}
-    # A writer of the same keys is registered, so that the reads' claims have something to guard.
-    writer = tool(get_order, name="cancel_order", writes="order:{order_id}")
-    return OpenAIChat(Orchestrator([tool(fn, **declared), writer], **settings))
-
-
-async def compare(title: str, fn: Callable[..., Any], variants: dict[str, OpenAIChat]) -> None:
-    drivers = {peer: driver(peer, [fn]) for peer in PEERS}
-    columns = []
-    for size in SIZES:
-        calls = batch_of((fn.__name__, {"order_id": str(n), "page": 2}) for n in range(size))
-        message = chat_message(calls)
-        works: dict[str, Work] = {peer: partial(run, calls) for peer, run in drivers.items()}
-        for name, chat in variants.items():
-            works[name] = partial(chat.run, message)
-            assert [r.ok for r in (await chat.run(message)).results] == [True] * size
-        for run in drivers.values():
-            assert ["shipped" in text for text in await run(calls)] == [True] * size
-        columns.append({name: s / size * 1e6 for name, s in (await cpu_seconds(works)).items()})
-    rows = [[peer, *(f"{column[peer]:.0f}" for column in columns)] for peer in PEERS]
-    for name in variants:
-        ratios = [min(column[peer] for peer in PEERS) / column[name] for column in columns]
-        cells = (f"{c[name]:.1f} ({ratio:.1f}x)" for c, ratio in zip(columns, ratios, strict=True))
-        rows.append([name, *cells])
-    print_table(title, ["Batch of", *SIZES], rows)
+def ratios(columns: list[Column], over: Collection[str], under: str) -> list[str]:
+    return [f"{min(column[name] for name in over) / column[under]:.2f}x" for column in columns]
 
 
 async def main() -> None:
-    provider = TracerProvider()
-    provider.add_span_processor(BatchSpanProcessor(Discard(), max_queue_size=100_000))
-    version = f"Python {platform.python_version()}"
-    await compare(
-        f"CPU µs per call (times lower than the best peer), async tool, {version}",
-        get_order,
-        {
-            "toolweave": ours(get_order),
-            "toolweave, SDK recording": ours(get_order, tracer_provider=provider),
-            "toolweave, audited write": ours(get_order, "writes"),
-        },
+    plain = [await measure(get_order, [READ, TRACED, WRITE], size) for size in SIZES]
+    sync = [await measure(get_order_sync, [SYNC], size) for size in SIZES]
+    python = f"Python {platform.python_version()}"
+    print_costs(f"CPU µs per call, with an async tool that suspends once, {python}", plain)
+    print_costs("The same, with a sync tool in a thread", sync)
+    sizes = [f"Batch of {size}" for size in SIZES]
+    print_table(
+        "How many times lower toolweave's CPU is. Under 1, the peer is cheaper. No peer is traced",
+        ["toolweave", "Against", *sizes],
+        [
+            [READ, FRAMEWORKS, *ratios(plain, PEERS, READ)],
+            [READ, HAYSTACK, *ratios(plain, [HAYSTACK], READ)],
+            [READ, ANTHROPIC, *ratios(plain, [ANTHROPIC], READ)],
+            [TRACED, FRAMEWORKS, *ratios(plain, PEERS, TRACED)],
+            [SYNC, FRAMEWORKS, *ratios(sync, PEERS, SYNC)],
+            [SYNC, HAYSTACK, *ratios(sync, [HAYSTACK], SYNC)],
+        ],
     )
-    await compare(
-        f"The same, sync tool, {version}", get_order_sync, {"toolweave": ours(get_order_sync)}
+    print_table(
+        "toolweave's CPU as a multiple of its own plain read",
+        ["", *sizes],
+        [[case, *ratios(plain, [case], READ)] for case in (TRACED, WRITE)],
     )
 
 

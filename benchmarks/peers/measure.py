@@ -17,21 +17,25 @@ async def cpu_seconds(works: Mapping[str, Work], rounds: int = 9) -> dict[str, f
 
     They take turns, so that a busy spell of the machine falls on all of them.
     """
-    repeats = {}
-    for name, work in works.items():
-        await work()
-        repeats[name] = max(1, int(0.04 / await _timed(work, 2)))
+    repeats = {name: await repeats_for(work, 0.04) for name, work in works.items()}
     # Collections stay on, as in production, but need not walk every library that was imported.
     gc.collect()
     gc.freeze()
     samples: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
-            samples[name].append(await _timed(work, repeats[name]))
+            samples[name].append(await timed(work, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-async def _timed(work: Work, repeats: int) -> float:
+async def repeats_for(work: Work, seconds: float) -> int:
+    """Warms the work up, and says how many runs of it take about this much CPU."""
+    await work()
+    return max(1, int(seconds / await timed(work, 2)))
+
+
+async def timed(work: Work, repeats: int) -> float:
+    """The mean CPU seconds of one run, in all threads."""
     began = time.process_time()
     for _ in range(repeats):
         await work()
