@@ -1,4 +1,7 @@
-"""The providers behind `configure_tracing`.
+"""The providers behind `configure_tracing`, set up from the `OTEL_*` variables.
+
+The SDK's own set-up from those variables is private, so the variables that name a plug-in are read
+here. The SDK's classes read the rest.
 
 The SDK waits up to half a minute for a collector that is down, at every exit, and its `force_flush`
 neither keeps to a timeout nor says whether anything arrived. These providers do both.
@@ -15,66 +18,135 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 
-_PATIENCE = 2.0
-"""Seconds to wait for a collector that is taking nothing."""
+_STALL_SECONDS = 2.0
+"""How long to wait for a collector that is taking nothing."""
 
-_QUEUE = 16_384
+_QUEUE_SIZE = 16_384
 """A batch hands over all its spans at once, and the SDK's 2,048 would not hold the largest."""
 
-_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def install(service_name: str | None) -> TracerProvider:
+    """Set the global providers unless they are set, and return the one for spans."""
     current = trace.get_tracer_provider()
     if isinstance(current, TracerProvider):
         return current
     if not isinstance(current, trace.ProxyTracerProvider):
         raise RuntimeError(f"the global tracer provider is already a {type(current).__name__}")
-    resource = Resource.create()
-    if service_name and str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
-        resource = resource.merge(Resource({SERVICE_NAME: service_name}))
-    # Jaeger, which is what usually listens at the default address, takes no metrics.
-    addressed = _setting("EXPORTER_OTLP_METRICS_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
-    unmetered = type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__)
-    meter_exporters = _exporters("metrics", "otlp" if addressed else "none") if unmetered else []
-    provider = _Provider(resource, _exporters("traces", "otlp"), meter_exporters)
+    if path := _setting("CONFIG_FILE"):
+        return _install_from_file(path)
+    if _setting("SDK_DISABLED").lower() == "true":
+        # It records nothing, so no exporter has to be installed, and none may open a port.
+        provider = TracerProvider()
+    else:
+        provider = _from_variables(service_name)
     trace.set_tracer_provider(provider)
-    if provider.meters is not None:
-        metrics.set_meter_provider(provider.meters)
     return provider
 
 
+def _install_from_file(path: str) -> TracerProvider:
+    """A configuration file replaces every other variable."""
+    try:
+        from opentelemetry.configuration import configure_sdk, load_config_file
+    except ImportError as error:
+        raise ValueError("OTEL_CONFIG_FILE needs opentelemetry-configuration installed") from error
+    configure_sdk(load_config_file(path))
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, TracerProvider):
+        return provider
+    return TracerProvider(sampling.ALWAYS_OFF)  # the file turns tracing off
+
+
+def _from_variables(service_name: str | None) -> TracerProvider:
+    resource = Resource.create()
+    if service_name and str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+        resource = resource.merge(Resource({SERVICE_NAME: service_name}))
+    # Every plug-in is found before any is started, so that a wrong name leaves no port open.
+    sampler, ids = _sampler(), _id_generator()
+    span_exporters, metric_exporters = _exporters("traces", "otlp"), _metric_exporters()
+    meters = None
+    if metric_exporters:
+        readers = [_as_reader(make()) for make in metric_exporters]
+        meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+        metrics.set_meter_provider(meters)
+    return _Provider(resource, sampler, ids, [make() for make in span_exporters], meters)
+
+
 def _setting(name: str) -> str:
-    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+    return os.environ.get(f"OTEL_{name.upper()}", "").strip()
 
 
-def _exporters(signal: str, default: str) -> list[Any]:
-    found = []
-    for name in map(str.strip, (_setting(f"{signal}_EXPORTER") or default).split(",")):
+def _plug_in(kind: str, name: str) -> Any:
+    """What an installed package offers under this name, or None."""
+    for point in entry_points(group=f"opentelemetry_{kind}"):
+        if point.name.lower() == name.lower():
+            return point.load()
+    return None
+
+
+def _sampler() -> sampling.Sampler | None:
+    """A sampler from another package. The provider knows the SDK's own, and warns of any other."""
+    make = _plug_in("traces_sampler", name) if (name := _setting("TRACES_SAMPLER")) else None
+    if make is None or make.__module__ == sampling.__name__:
+        return None
+    sampler: sampling.Sampler = make(os.environ.get("OTEL_TRACES_SAMPLER_ARG"))
+    return sampler
+
+
+def _id_generator() -> IdGenerator:
+    if not (name := _setting("PYTHON_ID_GENERATOR")):
+        return _UnseededIds()
+    make: type[IdGenerator] | None = _plug_in("id_generator", name)
+    if make is None:
+        raise ValueError(f"OTEL_PYTHON_ID_GENERATOR asks for '{name}', which is not installed")
+    return make()
+
+
+def _metric_exporters() -> list[Callable[[], Any]]:
+    if not type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__):
+        return []  # the application has set a provider of its own
+    # Jaeger, which is what usually listens at the default address, takes no metrics.
+    addressed = _setting("EXPORTER_OTLP_METRICS_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
+    return _exporters("metrics", "otlp" if addressed else "none")
+
+
+def _as_reader(exporter: Any) -> MetricReader:
+    """An exporter that is polled, as Prometheus's is, is a reader already."""
+    if isinstance(exporter, MetricReader):
+        return exporter
+    return PeriodicExportingMetricReader(exporter)
+
+
+def _exporters(signal: str, default: str) -> list[Callable[[], Any]]:
+    found = {}
+    for name in map(str.strip, (_setting(f"{signal}_EXPORTER") or default).lower().split(",")):
+        if name in ("", "none"):
+            continue
         if name == "otlp":
             own = _setting(f"EXPORTER_OTLP_{signal}_PROTOCOL")
-            protocol = own or _setting("EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
-            if protocol not in _PROTOCOLS:
+            protocol = (own or _setting("EXPORTER_OTLP_PROTOCOL") or "http/protobuf").lower()
+            if protocol not in _OTLP_EXPORTERS:
                 raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, not {protocol}")
-            name = _PROTOCOLS[protocol]
-        if name != "none":
-            points = entry_points(group=f"opentelemetry_{signal}_exporter", name=name)
-            if not points:
-                raise ValueError(
-                    f"the OTEL_* variables ask for the {signal} exporter '{name}', which is not"
-                    f" installed; it may be in opentelemetry-exporter-{name.replace('_', '-')}"
-                )
-            found.append(points[name].load()())
-    return found
+            name = _OTLP_EXPORTERS[protocol]
+        found[name] = _plug_in(f"{signal}_exporter", name)
+        if found[name] is None:
+            raise ValueError(
+                f"the OTEL_* variables ask for the {signal} exporter '{name}', which is not"
+                f" installed; it may be in opentelemetry-exporter-{name.replace('_', '-')}"
+            )
+    return list(found.values())
 
 
 class _Counted(SpanExporter):
+    """Counts the spans that another exporter delivers and loses."""
+
     def __init__(self, inner: SpanExporter) -> None:
         self._inner = inner
         self.delivered = self.lost = 0
@@ -94,7 +166,7 @@ class _Counted(SpanExporter):
         self._inner.shutdown()
 
 
-class _Ids(RandomIdGenerator):
+class _UnseededIds(RandomIdGenerator):
     """The SDK draws on `random`, so a program that seeds it would repeat its trace ids."""
 
     def generate_trace_id(self) -> int:
@@ -105,24 +177,29 @@ class _Ids(RandomIdGenerator):
 
 
 class _Provider(TracerProvider):
-    meters: MeterProvider | None = None
+    """A tracer provider whose flush and shutdown give up on a collector that takes nothing."""
 
-    def __init__(self, resource: Resource, for_spans: list[Any], for_metrics: list[Any]) -> None:
-        super().__init__(resource=resource, id_generator=_Ids())
-        self._exporters = [_Counted(exporter) for exporter in for_spans]
+    def __init__(
+        self,
+        resource: Resource,
+        sampler: sampling.Sampler | None,
+        ids: IdGenerator,
+        exporters: list[SpanExporter],
+        meters: MeterProvider | None,
+    ) -> None:
+        super().__init__(sampler, resource, id_generator=ids)
+        self._exporters = [_Counted(exporter) for exporter in exporters]
+        self._meters = meters
         self._lost = 0
         self._stuck: threading.Thread | None = None
         for exporter in self._exporters:
-            size = None if _setting("BSP_MAX_QUEUE_SIZE") else _QUEUE
+            size = None if _setting("BSP_MAX_QUEUE_SIZE") else _QUEUE_SIZE
             self.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=size))
-        if for_metrics:
-            readers = [PeriodicExportingMetricReader(exporter) for exporter in for_metrics]
-            self.meters = MeterProvider(readers, resource, shutdown_on_exit=False)
-        self._stand_by()
+        self._start_closers()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._stand_by)
+            os.register_at_fork(after_in_child=self._start_closers)
 
-    def _stand_by(self) -> None:
+    def _start_closers(self) -> None:
         """Start the threads that will shut down, because early Python 3.12 starts none at exit."""
         self._closing = closing = threading.Event()
 
@@ -130,7 +207,7 @@ class _Provider(TracerProvider):
             closing.wait()
             shutdown()
 
-        work = [super().shutdown, *([self.meters.shutdown] if self.meters else [])]
+        work = [super().shutdown, *([self._meters.shutdown] if self._meters else [])]
         self._closers = [_in_background(partial(close, shutdown)) for shutdown in work]
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
@@ -150,8 +227,8 @@ class _Provider(TracerProvider):
         for thread in threads:
             while thread.is_alive():
                 before, left = self._delivered(), deadline - time.monotonic()
-                thread.join(max(0, min(_PATIENCE, left)))
-                if thread.is_alive() and left <= _PATIENCE:
+                thread.join(max(0, min(_STALL_SECONDS, left)))
+                if thread.is_alive() and left <= _STALL_SECONDS:
                     return False
                 if thread.is_alive() and self._delivered() == before:
                     self._stuck = thread

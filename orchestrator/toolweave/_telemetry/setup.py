@@ -1,4 +1,4 @@
-"""Sets OpenTelemetry up, for hosts that have not done so themselves."""
+"""Sets OpenTelemetry up, for applications that have not done so themselves."""
 
 from typing import TYPE_CHECKING
 
@@ -13,11 +13,16 @@ def configure_tracing(*, service_name: str | None = None) -> "TracerProvider":
     the variables name an endpoint or an exporter for them. A global provider that is already set
     is left as it is, and returned.
 
+    Example:
+        Call it once, as the application starts::
+
+            toolweave.configure_tracing(service_name="support")
+
     Args:
         service_name: Used unless the variables give one.
 
     Raises:
-        ValueError: The variables ask for an exporter that is not installed.
+        ValueError: The variables ask for a protocol or a plug-in that is not installed.
     """
     from .export import install
 

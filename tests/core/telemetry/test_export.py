@@ -1,5 +1,7 @@
 """`configure_tracing` sets global state, so each case is a process of its own."""
 
+import json
+import re
 import socket
 import subprocess
 import sys
@@ -145,3 +147,85 @@ def test_an_exporter_that_is_not_installed_is_named():
     code = "try: configure_tracing()\nexcept ValueError as error: print(error)"
     assert "exporter 'pigeon'" in run(code, OTEL_TRACES_EXPORTER="pigeon").stdout
     assert "not http/json" in run(code, OTEL_EXPORTER_OTLP_PROTOCOL="http/json").stdout
+
+
+def test_a_disabled_sdk_needs_no_exporter_and_opens_no_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        run(
+            "assert configure_tracing().force_flush() and batch().trace_id is None",
+            OTEL_SDK_DISABLED=" TRUE",
+            OTEL_EXPORTER_OTLP_PROTOCOL="http/json",
+            OTEL_METRICS_EXPORTER="prometheus",
+            OTEL_EXPORTER_PROMETHEUS_HOST="127.0.0.1",
+            OTEL_EXPORTER_PROMETHEUS_PORT=str(taken.getsockname()[1]),
+        )
+
+
+def test_prometheus_is_scraped_beside_an_exporter_that_pushes(free_port):
+    port = free_port()
+    with collecting() as collector:
+        done = run(
+            "configure_tracing(); batch(3); from urllib.request import urlopen\n"
+            f"print(urlopen('http://127.0.0.1:{port}/metrics').read().decode())",
+            OTEL_TRACES_EXPORTER="otlp, otlp_proto_http,",
+            OTEL_METRICS_EXPORTER="prometheus,otlp",
+            OTEL_EXPORTER_OTLP_ENDPOINT=collector.url,
+            OTEL_EXPORTER_PROMETHEUS_HOST="127.0.0.1",
+            OTEL_EXPORTER_PROMETHEUS_PORT=str(port),
+        )
+    assert re.search(r'^toolweave_calls_total\{.*"echo".*\} 3\.0$', done.stdout, re.MULTILINE)
+    assert "toolweave.calls" in {metric.name for metric in collector.metrics}
+    assert [span.name for span in collector.spans].count("execute_batch") == 1
+
+
+PLUG_INS = """
+from opentelemetry.sdk.trace import id_generator, sampling
+
+def sampler(argument):
+    return sampling.ALWAYS_OFF if argument == "drop" else sampling.ALWAYS_ON
+
+class Ids(id_generator.RandomIdGenerator):
+    def generate_trace_id(self):
+        return 7
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "printed"),
+    [
+        ({"OTEL_PYTHON_ID_GENERATOR": "Vendor"}, "True True"),
+        ({"OTEL_TRACES_SAMPLER": "Vendor", "OTEL_TRACES_SAMPLER_ARG": "drop"}, "False False"),
+        ({"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}, "False False"),
+    ],
+)
+def test_samplers_and_ids_come_from_installed_packages(variables, printed, tmp_path):
+    (tmp_path / "vendor.py").write_text(PLUG_INS)
+    (metadata := tmp_path / "vendor-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[opentelemetry_traces_sampler]\nVendor = vendor:sampler\n"
+        "[opentelemetry_id_generator]\nVendor = vendor:Ids\n"
+    )
+    code = (
+        f"sys.path.append({str(tmp_path)!r})\n"
+        "span = configure_tracing().get_tracer('app').start_span('request')\n"
+        "print(span.is_recording(), span.get_span_context().trace_id == 7)"
+    )
+    assert run(code, OTEL_TRACES_EXPORTER="none", **variables).stdout.strip() == printed
+
+
+def test_a_configuration_file_replaces_the_variables(tmp_path):
+    file = tmp_path / "otel.json"
+    with collecting() as collector:
+        exporter = {"otlp_http": {"endpoint": f"{collector.url}/v1/traces"}}
+        tracing = {"processors": [{"simple": {"exporter": exporter}}]}
+        file.write_text(json.dumps({"file_format": "1.0", "tracer_provider": tracing}))
+        variables = {"OTEL_CONFIG_FILE": str(file), "OTEL_TRACES_EXPORTER": "none"}
+        without = (
+            "sys.modules['opentelemetry.configuration'] = None\n"
+            "try: configure_tracing()\nexcept ValueError as error: print(error)"
+        )
+        assert "needs opentelemetry-configuration" in run(without, **variables).stdout
+        pytest.importorskip("opentelemetry.configuration", reason="it needs a recent SDK")
+        run("configure_tracing(); batch()", **variables)
+    assert [span.name for span in collector.spans] == ["execute_tool echo", "execute_batch"]
