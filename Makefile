@@ -1,20 +1,58 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCH := PYTHONPATH=benchmarks:tests $(BIN)/python -m
+UV := $(BIN)/uv --quiet
+# Many tests wait for a server or a timer, so more workers than cores pay off. A file's tests stay
+# together, because they share its servers.
+PYTEST := -m pytest -n 3 --dist loadfile
+CORE_TESTS := tests/core tests/adapters/providers
 
-.PHONY: demo test lint bench bench-all soak
+.PHONY: demo test lint test-install test-lowest test-newest constraints bench bench-all soak
 
 demo: .venv/.installed
 	$(BIN)/toolweave demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/python $(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A plain install is small and works, and fits beside other agent frameworks.
+test-install: .venv/.installed-dev
+	$(BIN)/pytest tests/install/check_install.py
+
+# The floors of pyproject.toml. Those of the extras need newer versions of the core's dependencies
+# than its own floors, so they have an environment of their own.
+test-lowest: .venv/.installed-dev
+	$(call environment,lowest,$(BIN)/python,constraints-lowest.txt,redis)
+	$(BIN)/python .ci/floors.py core | $(UV) pip install --python .venv-lowest --check -r -
+	.venv-lowest/bin/python $(PYTEST) $(CORE_TESTS) tests/harness/cli tests/harness/evaluation
+	$(call environment,lowest-extras,$(BIN)/python,constraints-lowest-extras.txt,all)
+	$(BIN)/python .ci/floors.py extras | $(UV) pip install --python .venv-lowest-extras --check -r -
+	.venv-lowest-extras/bin/python $(PYTEST) --ignore tests/adapters/providers \
+		--ignore tests/adapters/sandbox tests/adapters tests/released tests/harness/bench/test_report.py
+
+test-newest: .venv/.installed-dev
+	$(call environment,newest,"$$(bash .ci/newest-python)",constraints.txt,redis)
+	.venv-newest/bin/python $(PYTEST) $(CORE_TESTS)
+
+# Makes .venv-NAME afresh, from: NAME, an interpreter, a constraints file, an extra.
+define environment
+	$(UV) venv --clear --python $(2) .venv-$(1)
+	$(UV) pip install --python .venv-$(1) --compile-bytecode --constraint $(3) --editable '.[$(4),test]'
+endef
+
+# Brings the pins up to date with pyproject.toml. Delete a file first to take the newest versions.
+COMPILE := $(UV) pip compile pyproject.toml --python-version 3.11 --no-annotate \
+	--custom-compile-command 'make constraints'
+constraints:
+	$(COMPILE) --extra dev --universal -o constraints.txt
+	$(BIN)/python .ci/floors.py core | $(COMPILE) --extra redis --extra test -c - -o constraints-lowest.txt
+	$(BIN)/python .ci/floors.py extras | $(COMPILE) --extra all --extra test -c - -o constraints-lowest-extras.txt
 
 bench: .venv/.installed-dev
 	$(BENCH) peers.cpu

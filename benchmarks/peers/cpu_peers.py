@@ -22,7 +22,7 @@ def haystack_agent(function: Callable[..., Any], calls: Sequence[Call]) -> Answe
     from haystack import component
     from haystack.components.agents import Agent
     from haystack.dataclasses import ChatMessage, ToolCall
-    from haystack.tools import create_tool_from_function
+    from haystack.tools.from_function import create_tool_from_function
 
     @component
     class Scripted:

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from toolweave import Result
-from toolweave._base.errors import shorten
+from toolweave.lowlevel import shorten
 from toolweave_harness.terminal import printable
 
 from .figures import critical_path

@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections import defaultdict
 from html import escape
 
-from toolweave._base.errors import listing, shorten
+from toolweave.lowlevel import shorten
 from toolweave_harness.display import Table
 from toolweave_harness.terminal import printable
 
@@ -84,10 +84,11 @@ def _calls(example: Example) -> Table:
     rows = []
     for index in charts.shown(example)[0]:
         step, result = example.batch.steps[index], example.results[index]
-        arguments = listing((f"{name}={value}" for name, value in step.arguments.items()), 4)
+        arguments = [shorten(f"{name}={value}") for name, value in step.arguments.items()]
+        arguments[4:] = ["…"] * (len(arguments) > 4)
         why = [f"{link.source + 1} ({link.reason})" for link in reasons[index][:3]]
         why += ["…"] * (len(reasons[index]) > 3)
-        call = f"{shorten(step.tool)}({arguments if step.arguments else ''})"
+        call = f"{shorten(step.tool)}({', '.join(arguments)})"
         outcome = shorten(result.error.code) if result.error else "ok"
         waited = duration(sum(result.waited.values()))
         rows.append([str(index + 1), call, duration(busy(result)), waited, "; ".join(why), outcome])

@@ -1,3 +1,5 @@
+"""`toolweave bench`: checks the options, runs the trials and writes the reports."""
+
 import math
 import os
 from contextlib import closing
@@ -100,7 +102,9 @@ def command(
     tolerance: Annotated[
         int, typer.Option(min=0, metavar="PERCENT", help="How much slower --compare allows.")
     ] = 10,
-    html: Annotated[Path | None, _file("Write a report that works offline.")] = None,
+    html: Annotated[
+        Path | None, _file("Write a report that works offline. Needs the report extra.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     trace: TraceOption = False,
 ) -> None:
@@ -117,6 +121,12 @@ def command(
     if not 0 <= latency <= 3600:
         raise InputError("--latency takes seconds, from 0 to 3600")
     _check_outputs([save, html], Path(workload))
+    if html:
+        try:  # before the trials, so that their time is not lost
+            from toolweave_harness.bench.page import page
+        except ImportError as error:
+            cure = "pip install 'toolweave[report]'"
+            raise InputError(f"--html needs the 'report' extra ({error.msg}): {cure}") from None
     saved = compare and comparing.read_saved(compare)
     setup = _setup(tools, allow_writes, caller, scope, reset=reset, state=state, deps=deps)
     work = workloads.load(workload, batches=batches, calls=calls, latency=latency, setup=setup)
@@ -147,8 +157,6 @@ def command(
         data["comparison"] = comparing.compare(saved, data, tolerance / 100, compare)
     worse = bool(saved and data["comparison"]["worse"])
     if html:
-        from toolweave_harness.bench.page import page
-
         _write(html, page(report))
     if save and worse and compare and save.resolve() == compare.resolve():
         note(f"{save} is kept as it was, because this run is worse.")
