@@ -9,9 +9,11 @@ nothing earlier: a thousand reads behind a thousand writes wake once each.
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from math import inf
 from typing import Generic, TypeVar
 
-from .claims import ALL_WRITES, ANYTHING, READ, USE, Claim, Key
+from .claims import READ, Claim
+from .keys import ALL_WRITES, ANYTHING, Key
 
 T = TypeVar("T")
 
@@ -21,14 +23,12 @@ _ANY_WRITE, _ANY_OTHER = (ANYTHING, EXCLUSIVE_BELOW), (ANYTHING, SHARED_BELOW)
 
 
 def _touches_anything(key: Key, mode: str) -> bool:
-    """Whether this claim disturbs a call that may read anything.
-
-    Having a session to itself changes nothing that can be read, and `ALL_WRITES` is no resource.
-    """
-    return mode != READ and mode != USE and key != ALL_WRITES
+    """Whether this claim disturbs a call that may read anything. `ALL_WRITES` is no resource."""
+    return mode != READ and key != ALL_WRITES
 
 
 def lanes_entered(claims: Sequence[Claim]) -> list[Lane]:
+    """The lanes in which a holder of these claims stands."""
     lanes: list[Lane] = []
     for key, mode in claims:
         lanes.append((key, SHARED if mode == READ else EXCLUSIVE))
@@ -57,19 +57,22 @@ def lanes_opposed(claims: Iterable[Claim]) -> list[Lane]:
 
 
 def conflict(these: Sequence[Claim], those: Iterable[Claim]) -> bool:
+    """Whether two calls with these claims must not overlap."""
     return not set(lanes_entered(these)).isdisjoint(lanes_opposed(those))
 
 
 class ClaimTable(Generic[T]):
     """Holders and their claims, each under a distinct integer that gives its order."""
 
-    __slots__ = ("_entered", "_exclusive", "_holders", "_lanes", "_unsorted", "_waiters")
+    __slots__ = ("_ahead", "_entered", "_exclusive", "_holders", "_lanes", "_unsorted", "_waiters")
 
     def __init__(self) -> None:
         self._holders: dict[int, T] = {}
         self._entered: dict[int, list[Lane]] = {}
         self._lanes: dict[Lane, list[int]] = {}
         self._waiters: dict[Lane, list[int]] = {}
+        # For a holder that was blocked in several lanes, those that it has not waited on yet.
+        self._ahead: dict[int, list[Lane]] = {}
         self._exclusive: set[int] = set()
         # Reads cannot conflict with each other, nor a lone holder with itself, so they enter no
         # lane until that changes.
@@ -89,6 +92,15 @@ class ClaimTable(Generic[T]):
             return False
         self._sort()
         self._enter(order, claims)
+        return True
+
+    def add_unopposed(self, order: int, holder: T, claims: Sequence[Claim]) -> bool:
+        """Add the holder if nothing in the table conflicts with it. Returns whether it did."""
+        if self._holders and (self._exclusive or any(mode != READ for _, mode in claims)):
+            self._sort()
+            if not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
+                return False
+        self.add(order, holder, claims)
         return True
 
     def _sort(self) -> None:
@@ -113,6 +125,8 @@ class ClaimTable(Generic[T]):
             self._exclusive.discard(order)
         if self._unsorted.pop(order, None) is not None:
             return ()
+        if self._ahead:
+            self._ahead.pop(order, None)
         woken = []
         for lane in self._entered.pop(order):
             queue = self._lanes[lane]
@@ -130,12 +144,21 @@ class ClaimTable(Generic[T]):
 
     def wait(self, order: int, claims: Sequence[Claim]) -> bool:
         """Whether an earlier holder conflicts. If so, `remove` will say when to ask again."""
-        if self._exclusive and (lanes := self._lanes):
-            for lane in lanes_opposed(claims):
-                if lane in lanes and lanes[lane][0] < order:
-                    heappush(self._waiters.setdefault(lane, []), order)
-                    return True
-        return False
+        if not self._exclusive or not (lanes := self._lanes):
+            return False
+        # Going on from where it stopped keeps a read of n keys behind n writes linear.
+        ahead = self._ahead.pop(order, None) if self._ahead else None
+        while ahead and not (ahead[-1] in lanes and lanes[ahead[-1]][0] < order):
+            ahead.pop()
+        if not ahead:  # look at every lane, since an earlier holder may have entered one meanwhile
+            opposed = lanes_opposed(claims)
+            ahead = [lane for lane in opposed if lane in lanes and lanes[lane][0] < order][::-1]
+            if not ahead:
+                return False
+        heappush(self._waiters.setdefault(ahead.pop(), []), order)
+        if ahead:
+            self._ahead[order] = ahead
+        return True
 
     def first_before(self, order: int, claims: Sequence[Claim]) -> T | None:
         """The earliest holder that conflicts with these claims, if it comes before `order`."""
@@ -144,12 +167,23 @@ class ClaimTable(Generic[T]):
         first = min(heads, default=order)
         return self._holders[first] if first < order else None
 
-    def opposing(self, claims: Sequence[Claim]) -> Iterator[T]:
-        """Every holder that conflicts with these claims. One may come more than once."""
+    def opposing(self, claims: Sequence[Claim], before: float = inf) -> Iterator[T]:
+        """Every holder before this order that conflicts with these claims, some more than once."""
         self._sort()
         for lane in lanes_opposed(claims):
             for order in self._lanes.get(lane, ()):
+                if order >= before:
+                    break
                 yield self._holders[order]
+
+    def first_between(self, start: int, end: float, claims: Sequence[Claim]) -> T | None:
+        """The earliest holder that conflicts with these claims, from `start` to before `end`."""
+        self._sort()
+        first = end
+        for lane in lanes_opposed(claims):
+            if (queue := self._lanes.get(lane)) and queue[-1] >= start:
+                first = min(first, queue[bisect_left(queue, start)])
+        return self._holders[int(first)] if first < end else None
 
     def covered(self, order: int, key: Key) -> Iterator[T]:
         """Later holders at or under `key`, up to and including the next one to write all of it."""

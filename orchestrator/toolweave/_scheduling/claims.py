@@ -1,165 +1,200 @@
-"""What a call touches.
+"""Turns a tool's `reads`, `writes` and `uses` into the claims of one call.
 
-A key is a tuple of segments, and covers every key that it starts: `("db", "shop")` covers
-`("db", "shop", "orders")`, and `()` covers everything. Leaving segments off is therefore always
-safe, which is how a key widens while part of it is unknown.
+A claim is a key, and a mode that says what the call does with it.
 """
 
 import os
-import re
-import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
-from enum import Enum
-from hashlib import sha256
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice, product
 from string import Formatter
 from typing import Any, NamedTuple
 
 from .._base.context import hook, part_of
+from .keys import ALL_FILES, MAX_SEGMENTS, SEPARATOR, file_keys, fold_key
+from .keys import ALL_WRITES as ALL_WRITES
+from .keys import ANYTHING as ANYTHING
+from .keys import Key as Key
+from .keys import as_spelled as as_spelled
+from .keys import describe as describe
+from .keys import fold as fold
+from .keys import key_text as key_text
+from .keys import parse_key as parse_key
 
-Key = tuple[str, ...]
 READ, WRITE, USE = "reads", "writes", "uses"
 Claim = tuple[Key, str]
 Keys = str | Iterable[str] | Callable[..., str | Iterable[str] | None]
 
-ANYTHING: Key = ()
-ALL_WRITES: Key = ("\0writes",)
-"""Every write reads this key. A write that must stand alone among them writes it."""
-
-_MAX_SEGMENTS = 32
-_SEPARATOR = re.compile("[:/]")
-_UNKNOWN: Any = object()
-
-
-def describe(key: Key) -> str:
-    if key == ANYTHING:
-        return "anything"
-    return f"{key[0]}:{'/' * (key[0] == 'file' and len(key) > 1)}{'/'.join(key[1:])}"
+_segment = key_text
+_LISTS = (list, tuple, set, frozenset)
 
 
 class _Field(NamedTuple):
+    """`{name.part.part}`, or `{name:path}` if its value `nests` at slashes."""
+
     name: str
     parts: tuple[str, ...]
     nests: bool
 
 
 class Template:
-    """A key with fields, such as `db:{caller.tenant}/{table}`."""
+    """A key with fields, such as `db:{caller.tenant}/{table}`.
+
+    Args:
+        text: The template.
+        parameters: The names of the tool's parameters.
+
+    Attributes:
+        names: The parameters that its fields use.
+        words: The folded segments that hold no field.
+        is_file: Whether it names a file.
+    """
 
     def __init__(self, text: str, parameters: Collection[str]) -> None:
         if not text:
             raise ValueError("a key cannot be empty")
         self.is_file = text.startswith("file:")
-        self._parameters = parameters
-        self.fields: list[_Field] = []
-        self._segments: list[list[str | _Field]] = [[]]
+        self._fields: list[_Field] = []
+        segments: list[list[str | _Field]] = [[]]
         for literal, name, spec, _ in Formatter().parse(text):
-            first, *rest = [literal] if self.is_file else _SEPARATOR.split(literal)
-            self._segments[-1] += [first] * bool(first)
-            self._segments += [[piece] * bool(piece) for piece in rest]
+            first, *rest = [literal] if self.is_file else SEPARATOR.split(literal)
+            segments[-1] += [first] * bool(first)
+            segments += [[piece] * bool(piece) for piece in rest]
             if name is not None:
-                self.fields.append(self._field(text, name, spec))
-                self._segments[-1].append(self.fields[-1])
-        self._segments = [segment for segment in self._segments if segment]
+                self._fields.append(_parse_field(text, name, spec, parameters))
+                segments[-1].append(self._fields[-1])
+        self._segments = [segment for segment in segments if segment]
+        self.names = {field.name for field in self._fields if field.name in parameters}
+        words = [s[0] for s in self._segments if len(s) == 1 and isinstance(s[0], str)]
+        self.words = set() if self.is_file else set(map(fold, words))
+        self._mixes = any(len(segment) > 1 for segment in self._segments)
 
-    def _field(self, text: str, name: str, spec: str | None) -> _Field:
-        root, *parts = name.split(".")
-        if root not in self._parameters and root not in ("caller", "deps"):
-            raise ValueError(f"key '{text}' names '{root}', which is not a parameter")
-        if spec not in ("", "path"):
-            raise ValueError(f"key '{text}' has the format ':{spec}'; only ':path' exists")
-        return _Field(root, tuple(parts), spec == "path")
+        # Most templates are words and then one argument, as in `order:{id}`. Their words are
+        # folded once, here, which makes a call's key a third of the work.
+        self._head, self._last = fold_key(tuple(words)), None
+        if len(self._fields) == 1 and self.names and len(words) < MAX_SEGMENTS:
+            name = self._fields[0].name
+            if self._segments[-1] == [_Field(name, (), False)]:
+                self._last = name
 
     def keys(self, values: Mapping[str, Any], caller: Any, deps: Any, root: str) -> list[Key]:
-        """One key, or one per element where a field holds a list. Absent values are unknown."""
-        found = []
-        lists = False
-        for name, parts, _ in self.fields:
-            if name in self._parameters:
-                value = values.get(name, _UNKNOWN)
-            else:
-                value = caller if name == "caller" else deps
-            for part in parts:
-                if value is not _UNKNOWN and value is not None:
-                    value = part_of(value, part)
-            lists = lists or isinstance(value, list | tuple | set | frozenset)
-            found.append(value)
-        if not lists:
-            return [self._fill(found, root)]
-        many = [v if isinstance(v, list | tuple | set | frozenset) else [v] for v in found]
-        if sum(len(one) > 1 for one in many) > 1:  # every pairing would be too many keys
-            many = [one if len(one) <= 1 else [_UNKNOWN] for one in many]
-        return [self._fill(list(one), root) for one in product(*many)]
+        """The folded keys of a call. They widen where one of `values` is absent."""
+        if self._last is not None:
+            value = values.get(self._last)
+            if type(value) is str:
+                return [(*self._head, fold(value))]
+            if type(value) is int:
+                return [(*self._head, str(value))]
+        keys = []
+        for texts in self._fillings(values, caller, deps):
+            key = self._fill(texts)
+            if self.is_file:
+                keys += file_keys(key[0].removeprefix("file:"), root) if key else [ALL_FILES]
+                continue
+            keys.append(fold_key(key))
+            if self._mixes:  # folding the whole of `t-07` does not find the number in it
+                other = fold_key(self._fill([text and fold(text) for text in texts]))
+                keys += [other] * (other != keys[-1])
+        return keys
 
-    def _fill(self, values: list[Any], root: str) -> Key:
+    def spelled(self, values: Mapping[str, Any], caller: Any, deps: Any) -> tuple[Key, ...]:
+        """The keys of a call, not folded."""
+        keys = map(self._fill, self._fillings(values, caller, deps))
+        if self.is_file:
+            return tuple(parse_key(key[0], "") if key else ALL_FILES for key in keys)
+        return tuple(keys)
+
+    def _fillings(
+        self, values: Mapping[str, Any], caller: Any, deps: Any
+    ) -> Iterable[Sequence[str | None]]:
+        """The text of each field, once per element if one holds a list. None means any value."""
+        choices: list[Sequence[str | None]] = []
+        lists = 0
+        for name, parts, _ in self._fields:
+            value = values.get(name) if name in self.names else caller if name == "caller" else deps
+            for part in parts:
+                if value is not None:
+                    value = part_of(value, part)
+            if type(value) is str or value is None:
+                choices.append((value,))
+            elif isinstance(value, _LISTS):
+                # To most tools an empty list means "no filter", just as None does.
+                choices.append([None if one is None else key_text(one) for one in value or [None]])
+                lists += len(value) > 1
+            else:
+                choices.append((key_text(value),))
+        if lists > 1:  # every pairing would be too many keys
+            choices = [texts if len(texts) == 1 else (None,) for texts in choices]
+        return product(*choices)
+
+    def _fill(self, texts: Sequence[str | None]) -> Key:
+        """The segments before the first unknown field. A file's template is all one segment."""
         key: list[str] = []
-        index = 0
+        remaining = iter(texts)
         for segment in self._segments:
-            text, nests = "", False
+            filled, nests = "", False
             for piece in segment:
                 if isinstance(piece, str):
-                    text += piece
-                    continue
-                value = values[index]
-                index += 1
-                # None means "no filter" to most tools, so it claims all that the field could name.
-                if value is _UNKNOWN or value is None:
-                    # An unknown path may hold `..` or a link, so no folder bounds it.
-                    return ("file",) if self.is_file else tuple(key)
-                text += value if type(value) is str else _segment(value)
-                nests = nests or piece.nests
+                    filled += piece
+                elif (text := next(remaining)) is None:
+                    return tuple(key[:MAX_SEGMENTS])
+                else:
+                    filled += text
+                    nests = nests or piece.nests
             if nests and not self.is_file:
-                key += filter(None, text.split("/"))
+                key += filter(None, filled.split("/"))
             else:
-                key.append(text)
-        return parse_key(key[0], root) if self.is_file else tuple(key[:_MAX_SEGMENTS])
+                key.append(filled)
+        return tuple(key[:MAX_SEGMENTS])
 
 
-def _segment(value: Any) -> str:
-    if isinstance(value, Enum):
-        value = value.value
-    if hasattr(value, "get_secret_value"):
-        return sha256(str(value.get_secret_value()).encode()).hexdigest()[:16]
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def parse_key(text: str, root: str) -> Key:
-    if not text.startswith("file:"):
-        return tuple(filter(None, _SEPARATOR.split(text)))[:_MAX_SEGMENTS]
-    path = text.removeprefix("file:")
-    # Bare `file:` covers every file. No file system has a path like the other two.
-    if not path or "\0" in path or len(path) > 4096:
-        return ("file",)
-    path = os.path.realpath(os.path.join(root, path))
-    if sys.platform in ("darwin", "win32"):  # their file systems ignore case by default
-        path = path.casefold()
-    return ("file", *filter(None, path.split(os.sep)))[:_MAX_SEGMENTS]
+def _parse_field(text: str, name: str, spec: str | None, parameters: Collection[str]) -> _Field:
+    root, *parts = name.split(".")
+    if root not in parameters and root not in ("caller", "deps"):
+        raise ValueError(f"key '{text}' names '{root}', which is not a parameter")
+    if spec not in ("", "path"):
+        raise ValueError(f"key '{text}' has the format ':{spec}'; only ':path' exists")
+    return _Field(root, tuple(parts), spec == "path")
 
 
 class _KeyFunction:
+    """A user's function that returns keys, behind the interface of a `Template`."""
+
+    is_file = True  # it may be
+    words: Collection[str] = ()
+
     def __init__(self, fn: Callable[..., Any], parameters: Collection[str]) -> None:
         self._hook, self.names = hook(fn, parameters)
 
     def keys(self, values: Mapping[str, Any], caller: Any, deps: Any, root: str) -> list[Key]:
         if any(name not in values for name in self.names):
             return [ANYTHING]
-        keys = self._hook(values, caller, deps) or ()
-        texts = [keys] if isinstance(keys, str) else list(keys)
-        found = [parse_key(text, root) for text in texts]
-        # The text does not say which of its separators came from a value, and a template keeps a
-        # value in one segment. So `doc:a/b` is also claimed as `"doc:{name}"` would fill it.
-        for text in texts:
-            cuts = [] if text.startswith("file:") else list(islice(_SEPARATOR.finditer(text), 9))
-            found += [(*parse_key(text[: c.end()], root), text[c.end() :]) for c in cuts[:-1]]
-        return found
+        texts = self._hook(values, caller, deps) or ()
+        keys = []
+        for text in [texts] if isinstance(texts, str) else texts:
+            if text.startswith("file:"):
+                keys += file_keys(text.removeprefix("file:"), root)
+                continue
+            keys.append(fold_key(parse_key(text, root)))
+            # The text does not say which of its separators came from a value, and a template keeps
+            # a value in one segment. So `doc:a/b` is also claimed as `"doc:{name}"` would fill it.
+            for cut in list(islice(SEPARATOR.finditer(text), 9))[:-1]:
+                keys.append(fold_key((*parse_key(text[: cut.end()], root), text[cut.end() :])))
+        return keys
 
 
 class Declaration:
     """A tool's `reads`, `writes` and `uses`, ready to be filled in for each call.
 
+    Args:
+        given: What the tool gave for each of the three modes.
+        read_only: With no `reads` or `writes`, whether it may read anything or write anything.
+        parameters: The names of the tool's parameters.
+        root: Where relative `file:` paths start. None means the working directory.
+
     Attributes:
         names: The parameters that its keys depend on.
         names_files: Whether any key may be a `file:` key.
+        words: The folded segments that its templates spell out, which hold no argument.
     """
 
     def __init__(
@@ -171,23 +206,21 @@ class Declaration:
     ) -> None:
         self._root = os.path.abspath(root) if root is not None else ""
         self._sources: list[tuple[Template | _KeyFunction, str]] = []
-        self.names: set[str] = set()
         for mode, keys in given.items():
             if callable(keys):
-                function = _KeyFunction(keys, parameters)
-                self._sources.append((function, mode))
-                self.names.update(function.names)
-                continue
-            for text in [keys] if isinstance(keys, str) else keys or ():
-                template = Template(text, parameters)
-                self._sources.append((template, mode))
-                self.names.update(f.name for f in template.fields if f.name in parameters)
-        self.names_files = any(getattr(source, "is_file", True) for source, _ in self._sources)
+                self._sources.append((_KeyFunction(keys, parameters), mode))
+            else:
+                texts = [keys] if isinstance(keys, str) else keys or ()
+                self._sources += [(Template(text, parameters), mode) for text in texts]
+        self.names = {name for source, _ in self._sources for name in source.names}
+        self.words = frozenset(word for source, _ in self._sources for word in source.words)
+        self.names_files = any(source.is_file for source, _ in self._sources)
         undeclared = given[READ] is None and given[WRITE] is None
         self._fixed = [(ANYTHING, READ if read_only else WRITE)] if undeclared else []
 
     def claims(self, values: Mapping[str, Any], caller: Any, deps: Any) -> list[Claim]:
-        """The claims of a call with these values; they widen where a value is absent."""
+        """The claims of a call with these values. Their keys are folded, and widen where a value
+        is absent."""
         claims = self._fixed.copy()
         for source, mode in self._sources:
             for key in source.keys(values, caller, deps, self._root):

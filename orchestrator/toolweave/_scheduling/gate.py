@@ -1,35 +1,73 @@
-"""Grants named claims, slots and rate across batches, all at once. No I/O and no clock.
+"""Grants keys, slots and rate to the calls of all batches in the process. It reads no clock.
 
-Each method takes the time and returns the tickets whose holders must now look at them: one may be
-granted, be refused, or want to be poked at its `alarm`.
+Each method takes the time, and returns the requests whose owners must now look at them: one may be
+granted, be refused, or want to be poked at its `alarm`. One lock guards everything, because limits
+and files are shared among orchestrators and threads.
 
-Rules:
+Rules, which the Redis adapter's `gate.lua` follows too:
 
-1. A ticket waits in one place: at a limit, or in the queues of its keys. It holds nothing else
-   meanwhile, so only granted tickets can block each other in a circle.
-2. That takes a batch started inside a tool. Such a ticket ignores its ancestors' claims, borrows
-   their slots, and waits for holders only, never in a queue that may be waiting for an ancestor.
-   If the holders are in turn waiting for it, it is refused.
-3. One lock guards all of this, because limits are shared among orchestrators and threads.
+1. A call gets its keys, its slots and its share of each rate together, or waits in one queue.
+2. Nobody jumps a queue. At a key, calls that conflict go in the order in which they came. At a
+   limit, turns alternate between the oldest batch and the one with the fewest calls waiting.
+3. A batch that cannot finish by its deadline gets a limit's turns only when no other wants them.
+4. In its first two queues a call holds nothing, so waiting for one thing leaves the others free.
+5. After that it keeps what it gets: first its place at its keys, then each limit in one fixed
+   order. So it passes each queue at most once more, and such calls cannot wait in a circle.
+6. A nested call, of a batch started inside a tool, ignores its ancestors' keys and borrows their
+   slots. It waits behind another waiter only while that one is not held up by a nested call, and
+   nobody reserves a limit while held up by one. If the holders that a nested call waits for are
+   in turn waiting for it, it is refused.
+7. A call whose event loop has been closed holds nothing, and nor does a forked child.
+
+Together these bound every wait under bounded load, whatever mix of keys and limits a call needs.
 """
 
+import os
 import threading
-from collections import deque
-from collections.abc import Sequence
-from heapq import heappop, heappush
+from collections import OrderedDict, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 
 from .._base.calls import Error
+from .bucket import DEADLINE_MARGIN, LOOKAHEAD, NEVER, Bucket, Slot, forget_all_calls
 from .claim_table import ClaimTable, conflict
 from .claims import Claim
-from .gate_request import ENDED, GRANTED, WAITING, GateRequest, Slot
-from .limit import NEVER, Bucket
+from .gate_request import ENDED, GRANTED, WAITING, Followers, GateRequest
+from .limit import Limit, reserving_order
+from .nesting import blockers, deadlocked, stalled, waiter_to_yield_to
+from .statistics import Statistics, call_statistics, log_long_wait, statistics_of
+from .turns import Waiter
 
-PATIENCE = 5.0
+STOP_GRACE = 5.0
 """Seconds that a call waits for a thread which could not be stopped."""
+PATIENCE = STOP_GRACE
 
 MAX_PAUSE = 60.0
 """A longer `Retry-After` fails calls instead of holding them."""
+
+FREE_QUEUES = 2
+"""How many queues a call waits in before it keeps what it gets."""
+
+RECHECK = 1.0
+"""Seconds between looks at what changes unannounced: a closed loop, or a wait that rule 6 ends."""
+
+LONG_WAIT = 10.0
+"""Seconds after which a wait is logged. It is logged again each time that it has doubled."""
+
+GATE_CONSTANTS = {
+    "STOP_GRACE": STOP_GRACE,
+    "MAX_PAUSE": MAX_PAUSE,
+    "FREE_QUEUES": FREE_QUEUES,
+    "RECHECK": RECHECK,
+    "LONG_WAIT": LONG_WAIT,
+    "DEADLINE_MARGIN": DEADLINE_MARGIN,
+    "LOOKAHEAD": LOOKAHEAD,
+}
+"""The numbers in the gate's rules, by name, for a coordinator that follows the same rules."""
+
+_HELD = 1 << 62
+"""Taken from the order of a granted request, which puts holders ahead of all that wait."""
 
 _LATER = "Try again later."
 _CYCLE = Error(
@@ -46,281 +84,453 @@ _STUCK = Error(
 )
 _SLOW = Error("rate_limited", "Not run: the wait for the tool's limit is too long.", True, _LATER)
 
+_Bucket = Bucket[GateRequest]
+
+
+@dataclass(slots=True)
+class _WaitingBatch:
+    """A batch's waiting requests, oldest first.
+
+    One of them, the `watcher`, is poked at `due` to look for closed loops and long waits, so that
+    10,000 waiters need one timer and write one line of log.
+    """
+
+    watcher: GateRequest
+    due: float
+    log_after: float = LONG_WAIT
+    requests: OrderedDict[GateRequest, None] = field(default_factory=OrderedDict)
+
 
 class Gate:
+    """See the rules above. The process has one, `GATE`."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._count = count(1)
-        # Tickets whose threads were left running, each with its place in its table of those.
-        self._stuck: dict[GateRequest, int] = {}
-        self._stuck_claims: dict[int, ClaimTable[GateRequest]] = {}
+        self._clear()
+
+    def _clear(self) -> None:
+        self._lock = threading.Lock()
+        self._table: ClaimTable[GateRequest] = ClaimTable()
+        self._granted: dict[GateRequest, None] = {}
+        self._waiting: dict[object, _WaitingBatch] = {}
+        self._orphans_sought = -NEVER
+        # Granted requests whose threads were left running, and their claims.
+        self._stuck: set[GateRequest] = set()
+        self._stuck_claims: ClaimTable[GateRequest] = ClaimTable()
         self._notices: list[GateRequest] = []
         # Work that an operation has set off. Doing it in turn, not by recursion, keeps the stack
-        # flat, and lets those woken from a key's queue go before a limit hands out the same slot.
-        self._freed: deque[tuple[tuple[Claim, ...], deque[GateRequest]]] = deque()
-        self._woken: deque[GateRequest] = deque()
-        self._returned: deque[Slot] = deque()
-        self._stirred: deque[Bucket] = deque()
+        # flat however many calls one release lets go.
+        self._to_follow_up: deque[tuple[tuple[Claim, ...], Followers]] = deque()
+        self._to_try: deque[GateRequest] = deque()
+        self._to_lend: deque[Slot[GateRequest]] = deque()
+        self._to_serve: deque[_Bucket] = deque()
 
-    def request(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
+    def request(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """Grant the request, refuse it or queue it. One that has ended may ask again."""
+        if request.claims:
+            scope, request.scoped = id(request.table), (scoped := [])
+            for claim in request.claims:
+                key = claim[0]
+                if key[0] != "file":
+                    claim = (f"{scope} {key[0]}",) + key[1:], claim[1]  # noqa: RUF005
+                scoped.append(claim)
         with self._lock:
-            if ticket.parent is not None:
-                ticket.find_ancestors()
-            self._try(ticket, now)
+            if request.parent is not None:
+                request.find_ancestors()
+            request.arrival, request.since = next(self._count), now
+            self._try(request, now)
+            if request.status == WAITING:
+                self._end_orphans(now)
             return self._finish(now)
 
-    def release(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
-        """Give back what the ticket holds, or stop it waiting."""
+    def release(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """Give back what the request holds, or stop it waiting."""
         with self._lock:
-            self._end(ticket, now)
+            self._end(request, now)
             return self._finish(now)
 
     def report(
-        self, ticket: GateRequest, now: float, healthy: bool, retry_after: float | None
+        self, request: GateRequest, now: float, healthy: bool, retry_after: float | None
     ) -> None:
         """What the service said, before `release`. It bears on the tool's own limits only."""
         with self._lock:
-            for limit, tenant, _ in ticket.needs:
-                if limit._of_service:
-                    bucket = limit._bucket(tenant, now)
+            for limit, tenant, _ in request.needs:
+                if limit.guards_service:
+                    bucket = limit.bucket(tenant, now)
                     if retry_after:
                         bucket.paused_until = max(bucket.paused_until, now + retry_after)
                     bucket.failures = 0 if healthy else bucket.failures + 1
                     tripped = bucket.failures >= (limit.breaker or NEVER)
                     bucket.open_until = now + limit.cooldown if tripped else -NEVER
-                    self._stirred.append(bucket)
+                    self._to_serve.append(bucket)
 
-    def abandon(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
-        """Its thread runs on, so those it blocks are to give up in a while."""
+    def abandon(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """Its thread runs on, so those that it blocks are to give up after `STOP_GRACE`."""
         with self._lock:
-            if ticket.status == GRANTED:
-                self._stuck[ticket] = order = -next(self._count)
-                stuck = self._stuck_claims.setdefault(id(ticket.table), ClaimTable())
-                stuck.add(order, ticket, ticket.claims)
-                waiters = list(ticket.table.opposing(ticket.claims))
-                for queue in (ticket.followers or {}).values():
-                    waiters += queue
-                for bucket in (slot.bucket for slot in ticket.slots if self._jammed(slot.bucket)):
-                    waiters += (entry[-1] for heap in bucket.waiters.values() for entry in heap)
+            if request.status == GRANTED and request not in self._stuck:
+                self._stuck.add(request)
+                self._stuck_claims.add(-request.arrival, request, request.scoped)
+                waiters = list(self._table.opposing(request.scoped))
+                for slot in request.slots:
+                    if self._all_stuck(slot.bucket):
+                        waiters += slot.bucket.waiters
                 for waiter in waiters:
                     if waiter.status == WAITING:
-                        self._ring(waiter, self._deadline(waiter, now)[0])
+                        self._set_alarm(waiter, self._gives_up(waiter, now)[0])
             return self._finish(now)
 
-    def poke(self, ticket: GateRequest, now: float) -> Sequence[GateRequest]:
+    def poke(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """The request's alarm is due."""
+        long_wait = None
         with self._lock:
-            ticket.alarm = NEVER
-            if ticket.parked:
-                self._pump(ticket.parked[0], now)
-            if ticket.parked and ticket.ancestors:
-                self._try(ticket, now)
-            if ticket.status == WAITING:
-                deadline, refusal = self._deadline(ticket, now)
-                if deadline <= now:
-                    self._refuse(ticket, refusal, now)
+            request.alarm = NEVER
+            self._end_orphans(now)
+            if request.queued:
+                self._to_serve.append(request.queued[0])
+            self._work_off(now)
+            if request.borrows or request.yields or request.reserved:
+                self._try(request, now)
+            if request.status == WAITING:
+                when, refusal = self._gives_up(request, now)
+                if when <= now:
+                    self._refuse(request, refusal, now)
                 else:
-                    self._ring(ticket, deadline)
-            return self._finish(now)
+                    self._set_alarm(request, when)
+                    if oldest := self._watch(request, now):
+                        long_wait = call_statistics(oldest, self._table, now)
+            notices = self._finish(now)
+        if long_wait is not None:
+            log_long_wait(long_wait)
+        return notices
+
+    def statistics(self, scope: object, now: float) -> Statistics:
+        """What the requests of one orchestrator hold and wait for."""
+        with self._lock:
+            mine = [request for request in self._requests() if request.table is scope]
+            return statistics_of(mine, self._table, now)
+
+    def rate_admits_at(self, limit: Limit, cost: float, now: float) -> float:
+        """The earliest time at which the limit's rate could admit this cost for every tenant."""
+        with self._lock:
+            return max([now, *(bucket.admits_at(cost, now) for bucket in limit.buckets())])
+
+    def after_fork(self) -> None:
+        """Start afresh in a child. Another thread may have had the lock, and left work undone."""
+        for request in self._requests():
+            request.status, request.order, request.followers = ENDED, None, None
+            request.slots = request.starts = ()
+        forget_all_calls()
+        self._clear()
+
+    def _requests(self) -> list[GateRequest]:
+        waiting = (request for batch in self._waiting.values() for request in batch.requests)
+        return [*self._granted, *waiting]
+
+    # Granting
+
+    def _try(self, request: GateRequest, now: float, turn: _Bucket | None = None) -> None:
+        """Grant the request, or put it where it must wait. `turn` has just called it."""
+        turns: Collection[_Bucket | None] = ()
+        keeps = False
+        if request.status == WAITING:
+            if request.orphaned():
+                self._end(request, now)
+                return
+            turns, keeps = (turn, *request.reserved), request.queues >= FREE_QUEUES
+            self._leave_queue(request)
+        if keeps and request.claims and not self._keys_admit(request, now):
+            return
+        if request.needs and not self._limits_admit(request, now, turns, keeps):
+            return
+        if request.claims and not keeps:
+            held = request.arrival - _HELD
+            if request.order is None and self._table.add_unopposed(held, request, request.scoped):
+                request.order = held
+            elif not self._keys_admit(request, now):
+                return
+        self._granted[request] = None
+        if request.status == WAITING:
+            self._stop_waiting(request, now)
+            request.since = now
+        if request.order is not None and request.order > 0:
+            self._table.add(request.arrival - _HELD, request, request.scoped)
+            self._leave_keys(request)
+            request.order = request.arrival - _HELD
+        if request.needs:
+            request.take_limits(now)
+        request.status = GRANTED
+        self._notices.append(request)
+
+    def _keys_admit(self, request: GateRequest, now: float) -> bool:
+        """Takes a place in the queues of its keys, and waits there unless it is first."""
+        table = self._table
+        if request.order is None:
+            request.order = next(self._count)
+            table.add(request.order, request, request.scoped)
+        if request.ancestors:
+            holder = next(blockers(request, table), None)
+            if (ahead := holder or waiter_to_yield_to(request, table)) is None:
+                return True
+            ahead.followers = ahead.followers or {}
+            request.follows = ahead.followers.setdefault(tuple(request.scoped), Followers())
+            request.follows[request] = None
+            request.yields = holder is None
+        elif not table.wait(request.order, request.scoped):
+            return True
+        self._wait(request, "claims", "claims", now)
+        return False
+
+    def _limits_admit(
+        self, request: GateRequest, now: float, turns: Collection[_Bucket | None], keeps: bool
+    ) -> bool:
+        """Queues the request at the first limit that does not admit it, or refuses it."""
+        needs = sorted(request.needs, key=reserving_order) if keeps else request.needs
+        for need in needs:
+            limit, tenant, cost = need
+            bucket = limit.bucket(tenant, now)
+            when = bucket.admits_at(cost, now)
+            if (when > now or bucket.failures) and (no := _refusal(request, bucket, when, now)):
+                self._refuse(request, no, now)
+                return False
+            inherited = request.inherited(bucket) if request.ancestors else None
+            borrows = inherited is not None and request.can_borrow(inherited)
+            has_slot = borrows or bucket.has_slot()
+            if when <= now and has_slot and (not bucket.waiters or borrows or bucket in turns):
+                continue
+            self._join_queue(request, bucket, cost, inherited)
+            if inherited and when > now:  # the next in turn may be waiting for a slot
+                self._set_alarm(request, when)
+            if not keeps:
+                self._leave_keys(request)
+            elif not stalled(bucket):
+                request.reserved = reserved = []
+                for limit, tenant, cost in needs[: needs.index(need)]:
+                    reserved.append(limit.bucket(tenant, now))
+                    reserved[-1].reserve(request, cost)
+            self._wait(request, "rate" if has_slot and limit.rate else "slots", bucket, now)
+            return False
+        return True
+
+    def _serve(self, bucket: _Bucket, now: float) -> None:
+        """Call the next waiter, if the limit admits it."""
+        while bucket.waiters:
+            batch = bucket.waiters.next_batch()
+            _, _, request, cost, _ = batch.waiters[0]
+            when = bucket.admits_at(cost, now)
+            if when > now or not bucket.has_slot():
+                if not _refusal(request, bucket, when, now):
+                    if when > now:
+                        self._set_alarm(request, when)
+                    return
+            elif (
+                request.deadline != NEVER
+                and not batch.late
+                and len(bucket.waiters) > 1
+                and bucket.finishes_at(batch, now) > request.deadline
+            ):
+                bucket.waiters.put_last(batch)
+                continue
+            bucket.waiters.turn_taken()
+            self._try(request, now, bucket)  # leaving the queue has the bucket served again
+            return
+
+    def _lend(self, slot: Slot[GateRequest], now: float) -> None:
+        """Offer a slot that has come back to the nested requests that wait to borrow it."""
+        users = len(slot.users)
+        for _ in range(len(slot.borrowers) if users else 0):
+            self._try(next(iter(slot.borrowers)), now)  # if it must go on waiting, it goes last
+            if len(slot.users) > users:
+                return
+
+    def _follow_up(self, claims: tuple[Claim, ...], followers: Followers, now: float) -> None:
+        """Nested requests with the same claims have lost the request that they waited for."""
+        while followers:
+            self._try(request := next(iter(followers)), now)
+            if request.status == GRANTED and followers and conflict(claims, claims):
+                request.followers = {claims: followers}  # the rest need not each find that out
+                return
+
+    def _work_off(self, now: float) -> None:
+        while True:
+            if self._to_try:
+                if (request := self._to_try.popleft()).status == WAITING:
+                    self._try(request, now)
+            elif self._to_follow_up:
+                self._follow_up(*self._to_follow_up.popleft(), now)
+            elif self._to_lend:
+                self._lend(self._to_lend.popleft(), now)
+            elif self._to_serve:
+                self._serve(self._to_serve.popleft(), now)
+            else:
+                return
 
     def _finish(self, now: float) -> Sequence[GateRequest]:
-        while self._freed or self._woken or self._returned or self._stirred:
-            if self._freed:
-                self._follow(*self._freed.popleft(), now)
-            elif self._woken:
-                if (ticket := self._woken.popleft()).status == WAITING:
-                    self._try(ticket, now)
-            elif self._returned:
-                self._lend(self._returned.popleft(), now)
-            else:
-                self._pump(self._stirred.popleft(), now)
+        if self._to_serve or self._to_try or self._to_follow_up or self._to_lend:
+            self._work_off(now)
         if not self._notices:
             return ()
         notices, self._notices = self._notices, []
         return notices
 
-    def _follow(self, claims: tuple[Claim, ...], queue: deque[GateRequest], now: float) -> None:
-        """Nested tickets with the same claims have lost the holder they waited for."""
-        while queue:
-            if (ticket := queue.popleft()).status == WAITING:
-                self._try(ticket, now)
-                if ticket.status == GRANTED and queue and conflict(claims, claims):
-                    ticket.followers = {claims: queue}  # the rest need not each find that out
-                    return
+    # Waiting
 
-    def _try(self, ticket: GateRequest, now: float) -> None:
-        """Grant the ticket, or put it where it must wait."""
-        if ticket.needs and not self._limits_admit(ticket, now):
-            return
-        if ticket.claims and not self._keys_admit(ticket):
-            self._wait(ticket, "claims", now)
-            return
-        if ticket.status == WAITING:
-            self._stop_waiting(ticket, now)
-        if ticket.needs:
-            ticket.take(now)
-        ticket.status = GRANTED
-        self._notices.append(ticket)
+    def _join_queue(
+        self,
+        request: GateRequest,
+        bucket: _Bucket,
+        cost: float,
+        inherited: Slot[GateRequest] | None,
+    ) -> None:
+        waiter = Waiter(-request.priority, request.arrival, request, cost, request.expected)
+        began = request.since if request.batch_began is None else request.batch_began
+        bucket.waiters.add(request.batch, began, waiter)
+        request.queued, request.borrows = (bucket, waiter), inherited
+        if inherited is not None:
+            inherited.borrowers[request] = None
+        self._to_serve.append(bucket)
 
-    def _keys_admit(self, ticket: GateRequest) -> bool:
-        table = ticket.table
-        if ticket.ancestors:
-            if blocker := next(ticket.blockers(), None):
-                blocker.followers = blocker.followers or {}
-                blocker.followers.setdefault(tuple(ticket.claims), deque()).append(ticket)
-                return False
-            ticket.order = -next(self._count)  # ahead of all that wait
-            table.add(ticket.order, ticket, ticket.claims)
-            return True
-        if ticket.order is None:
-            ticket.order = next(self._count)
-            if not table.add(ticket.order, ticket, ticket.claims):
-                return True
-        return not table.wait(ticket.order, ticket.claims)
-
-    def _limits_admit(self, ticket: GateRequest, now: float) -> bool:
-        self._unpark(ticket)
-        for limit, tenant, cost in ticket.needs:
-            bucket = limit._bucket(tenant, now)
-            when = bucket.admits_at(cost, now)
-            if refusal := _hopeless(ticket, bucket, when, now):
-                self._refuse(ticket, refusal, now)
-                return False
-            inherited = ticket.inherited(bucket)
-            no_slot = bucket.full and not ticket.can_borrow(inherited)
-            # One that has queued already is not sent to the back, or two limits could pass it to
-            # and fro for ever.
-            newcomer = ticket.status != WAITING and not inherited
-            if when > now or no_slot or (newcomer and bucket.waiters):
-                ticket.parked = bucket, next(self._count)
-                heap = bucket.waiters.setdefault(ticket.batch, [])
-                heappush(heap, (-ticket.priority, ticket.parked[1], cost, ticket))
-                self._stirred.append(bucket)
-                if inherited:
-                    inherited.heirs.append(ticket)
-                    if when > now:  # the next in turn may be waiting for the slot it can borrow
-                        self._ring(ticket, when)
-                self._leave_keys(ticket)
-                self._wait(ticket, "slots" if no_slot else "rate", now)
-                return False
-        return True
-
-    def _pump(self, bucket: Bucket, now: float) -> None:
-        """Let waiters through for as long as the limit admits the next in turn."""
-        while bucket.waiters:
-            batch, heap = next(iter(bucket.waiters.items()))
-            _, mark, cost, ticket = heap[0]
-            present = ticket.parked == (bucket, mark)
-            if present:
-                when = bucket.admits_at(cost, now)
-                if (when > now or bucket.full) and not _hopeless(ticket, bucket, when, now):
-                    if when > now:
-                        self._ring(ticket, when)
-                    return
-                bucket.waiters.move_to_end(batch)
-            heappop(heap)
-            if not heap:
-                del bucket.waiters[batch]
-            if present:
-                ticket.parked = None
-                self._try(ticket, now)
-
-    def _wait(self, ticket: GateRequest, cause: str, now: float) -> None:
-        if ticket.status != WAITING:
-            ticket.status = WAITING
-            for ancestor in ticket.ancestors:
+    def _wait(self, request: GateRequest, cause: str, queue: object, now: float) -> None:
+        if queue is not request.last_queue:
+            request.last_queue, request.queues = queue, request.queues + 1
+        if request.status != WAITING:
+            request.status = WAITING
+            if (batch := self._waiting.get(request.batch)) is None:
+                batch = self._waiting[request.batch] = _WaitingBatch(request, now + RECHECK)
+                self._set_alarm(request, batch.due)
+            batch.requests[request] = None
+            for ancestor in request.ancestors:
                 ancestor.waiting_below = ancestor.waiting_below or set()
-                ancestor.waiting_below.add(ticket)
-        ticket.note_wait(cause, now)
-        if ticket.ancestors and ticket.deadlocked({}):
-            self._refuse(ticket, _CYCLE, now)
+                ancestor.waiting_below.add(request)
+        request.note_wait(cause, now)
+        if request.ancestors and deadlocked(request, self._table):
+            self._refuse(request, _CYCLE, now)
+            return
+        if request.yields or (request.reserved and cause == "slots"):
+            self._set_alarm(request, now + RECHECK)
+        self._set_alarm(request, self._gives_up(request, now)[0])
+
+    def _gives_up(self, request: GateRequest, now: float) -> tuple[float, Error]:
+        """When the request is to stop waiting where it is, and what it is told then."""
+        stuck = self._stuck and self._behind_stuck(request)
+        request.give_up_at = min(request.give_up_at, now + STOP_GRACE) if stuck else NEVER
+        max_wait = request.queued[0].limit.max_wait if request.queued else None
+        if max_wait is not None and request.limited_since(now) + max_wait < request.give_up_at:
+            return request.limited_since(now) + max_wait, _SLOW
+        return request.give_up_at, _STUCK
+
+    def _behind_stuck(self, request: GateRequest) -> bool:
+        if request.queued:
+            return self._all_stuck(request.queued[0])
+        return self._stuck_claims.first_before(0, request.scoped) is not None
+
+    def _all_stuck(self, bucket: _Bucket) -> bool:
+        newest_first = reversed(bucket.slots)
+        return bucket.all_running() and all(one.users[-1] in self._stuck for one in newest_first)
+
+    def _watch(self, request: GateRequest, now: float) -> GateRequest | None:
+        """Keep a watcher's alarm set. Returns its batch's oldest waiter, if due for the log."""
+        batch = self._waiting[request.batch]
+        if batch.watcher is not request:
+            return None
+        oldest = next(iter(batch.requests))
+        waited = now - oldest.since
+        is_long = waited >= batch.log_after
+        if is_long:
+            batch.log_after = 2 * waited
+        if batch.due <= now:
+            batch.due = now + min(max(RECHECK, waited / 10), 30 * RECHECK)
+        self._set_alarm(request, batch.due)
+        return oldest if is_long else None
+
+    def _set_alarm(self, request: GateRequest, when: float) -> None:
+        if when < request.alarm and not request.orphaned():
+            request.alarm = when
+            self._notices.append(request)
+
+    # Ending
+
+    def _end_orphans(self, now: float) -> None:
+        if abs(now - self._orphans_sought) < RECHECK / 2:  # loops may have clocks of their own
+            return
+        self._orphans_sought = now
+        orphans = [request for request in self._granted if request.orphaned()]
+        for batch in self._waiting.values():
+            if batch.watcher.orphaned():
+                orphans += batch.requests
+        for request in orphans:
+            self._end(request, now)
+
+    def _refuse(self, request: GateRequest, refusal: Error, now: float) -> None:
+        request.refusal = refusal
+        self._notices.append(request)
+        self._end(request, now)
+
+    def _end(self, request: GateRequest, now: float) -> None:
+        if request.status == WAITING:
+            self._stop_waiting(request, now)
         else:
-            self._ring(ticket, self._deadline(ticket, now)[0])
-
-    def _deadline(self, ticket: GateRequest, now: float) -> tuple[float, Error]:
-        """When the ticket is to stop waiting where it is, and what it is told then."""
-        stuck = self._stuck and self._behind_stuck(ticket)
-        ticket.give_up_at = min(ticket.give_up_at, now + PATIENCE) if stuck else NEVER
-        max_wait = ticket.parked[0].limit.max_wait if ticket.parked else None
-        if max_wait is not None and ticket.limited_since(now) + max_wait < ticket.give_up_at:
-            return ticket.limited_since(now) + max_wait, _SLOW
-        return ticket.give_up_at, _STUCK
-
-    def _behind_stuck(self, ticket: GateRequest) -> bool:
-        if ticket.parked:
-            return self._jammed(ticket.parked[0])
-        stuck = self._stuck_claims.get(id(ticket.table))
-        return stuck is not None and stuck.first_before(0, ticket.claims) is not None
-
-    def _jammed(self, bucket: Bucket) -> bool:
-        return bucket.full and all(slot.users[-1] in self._stuck for slot in reversed(bucket.slots))
-
-    def _ring(self, ticket: GateRequest, when: float) -> None:
-        if when < ticket.alarm:
-            ticket.alarm = when
-            self._notices.append(ticket)
-
-    def _refuse(self, ticket: GateRequest, refusal: Error, now: float) -> None:
-        ticket.refusal = refusal
-        self._notices.append(ticket)
-        self._end(ticket, now)
-
-    def _end(self, ticket: GateRequest, now: float) -> None:
-        if ticket.status == WAITING:
-            self._stop_waiting(ticket, now)
-        ticket.status = ENDED
-        if self._stuck and ticket in self._stuck:
-            stuck = self._stuck_claims[id(ticket.table)]
-            stuck.remove(self._stuck.pop(ticket))
-            if not stuck:
-                del self._stuck_claims[id(ticket.table)]
-        if ticket.followers:
-            self._freed += ticket.followers.items()
-            ticket.followers = None
-        self._leave_keys(ticket)
-        if ticket.needs:
-            for start in ticket.starts:
+            self._granted.pop(request, None)
+        request.status, request.ancestors = ENDED, ()
+        if self._stuck and request in self._stuck:
+            self._stuck.remove(request)
+            self._stuck_claims.remove(-request.arrival)
+        if request.order is not None:
+            self._leave_keys(request)
+        if request.needs:
+            for start in request.starts:
                 start.time = min(start.time, now)
-            slots, ticket.slots = ticket.slots, ()
+            slots, request.slots = request.slots, ()
             for slot in slots:
-                self._return(slot, ticket)
+                slot.users.remove(request)
+                if slot.users:
+                    self._to_lend.append(slot)
+                else:
+                    del slot.bucket.slots[slot]
+                    if slot.bucket.waiters:
+                        self._to_serve.append(slot.bucket)
 
-    def _return(self, slot: Slot, ticket: GateRequest) -> None:
-        slot.users.remove(ticket)
-        if slot.users:
-            self._returned.append(slot)
-        else:
-            del slot.bucket.slots[slot]
-            self._stirred.append(slot.bucket)
-
-    def _lend(self, slot: Slot, now: float) -> None:
-        """Offer a slot that has come back to the descendants that wait to borrow it."""
-        users = len(slot.users)
-        for _ in range(len(slot.heirs)):
-            if len(slot.users) > users:
-                return
-            if (heir := slot.heirs.popleft()).parked and heir.parked[0] is slot.bucket:
-                self._try(heir, now)
-
-    def _stop_waiting(self, ticket: GateRequest, now: float) -> None:
-        ticket.note_wait(None, now)
-        self._unpark(ticket)
-        for ancestor in ticket.ancestors:
+    def _stop_waiting(self, request: GateRequest, now: float) -> None:
+        request.note_wait(None, now)
+        request.last_queue, request.queues, request.alarm = None, 0, NEVER
+        self._leave_queue(request)
+        for ancestor in request.ancestors:
             if ancestor.waiting_below:
-                ancestor.waiting_below.discard(ticket)
+                ancestor.waiting_below.discard(request)
+        batch = self._waiting[request.batch]
+        del batch.requests[request]
+        if not batch.requests:
+            del self._waiting[request.batch]
+        elif batch.watcher is request:
+            batch.watcher = next(reversed(batch.requests))  # likely to wait the longest
+            self._set_alarm(batch.watcher, batch.due)
 
-    def _unpark(self, ticket: GateRequest) -> None:
-        if ticket.parked:
-            self._stirred.append(ticket.parked[0])  # it may have held the bucket's only alarm
-            ticket.parked = None
+    def _leave_queue(self, request: GateRequest) -> None:
+        """Leave the limit or the followers where it waits, and give back what it has reserved."""
+        if request.queued:
+            (bucket, waiter), request.queued = request.queued, None
+            bucket.waiters.remove(request.batch, waiter)
+            self._to_serve.append(bucket)  # it may have had the bucket's only alarm
+            if request.borrows:
+                del request.borrows.borrowers[request]
+            for bucket in request.reserved:
+                bucket.unreserve(request)
+                self._to_serve.append(bucket)
+            request.borrows, request.reserved = None, ()
+        elif request.follows is not None:
+            del request.follows[request]
+            request.follows, request.yields = None, False
 
-    def _leave_keys(self, ticket: GateRequest) -> None:
-        if ticket.order is not None:
-            order, ticket.order = ticket.order, None
-            self._woken += ticket.table.remove(order)
+    def _leave_keys(self, request: GateRequest) -> None:
+        if request.order is not None:
+            order, request.order = request.order, None
+            self._to_try += self._table.remove(order)
+            if request.followers:
+                self._to_follow_up += request.followers.items()
+                request.followers = None
 
 
-def _hopeless(ticket: GateRequest, bucket: Bucket, when: float, now: float) -> Error | None:
-    """The refusal for a ticket that this limit will not admit in time."""
+def _refusal(request: GateRequest, bucket: _Bucket, when: float, now: float) -> Error | None:
+    """The answer to a request that this limit will not admit in time."""
     if bucket.open_until > now:
         message = f"Not run: the service failed {bucket.failures} times in a row and seems down."
         advice = f"Do without it, or try again in {bucket.open_until - now:.0f} s."
@@ -330,10 +540,12 @@ def _hopeless(ticket: GateRequest, bucket: Bucket, when: float, now: float) -> E
         if max_wait is None:
             too_long = bucket.paused_until > now + MAX_PAUSE
         else:
-            too_long = when > ticket.limited_since(now) + max_wait
+            too_long = when > request.limited_since(now) + max_wait
         if too_long:
             return Error(_SLOW.code, _SLOW.message, True, f"Try again in {when - now:.1f} s.")
     return None
 
 
 GATE = Gate()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=GATE.after_fork)

@@ -1,60 +1,74 @@
-"""One attempt's request to the gate, and its ties to the tools it was started inside."""
+"""One attempt's request to the gate, and its ties to the tools that it was started inside."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from .._base.calls import Error
-from .claim_table import ClaimTable
+from .bucket import NEVER, Bucket, Slot, Start
 from .claims import Claim
-from .limit import NEVER, Bucket, Need, Start
+from .limit import Need
+from .turns import Waiter
 
 NEW, WAITING, GRANTED, ENDED = "new", "waiting", "granted", "ended"
 
-
-class Slot:
-    """One unit of a concurrency cap.
-
-    Attributes:
-        users: Its owner, then each descendant that has borrowed it from the one before.
-        heirs: Descendants that wait to borrow it.
-    """
-
-    __slots__ = ("bucket", "heirs", "users")
-
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket = bucket
-        self.users: list[GateRequest] = []
-        self.heirs: deque[GateRequest] = deque()
+Followers = OrderedDict["GateRequest", None]
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class GateRequest:
-    """What an attempt asks for and holds. The gate's lock guards it.
+    """What an attempt asks for and holds. The attempt fills in the first group of attributes and
+    reads the second. The rest are the gate's own.
 
     Attributes:
-        table: The named claims of its orchestrator.
-        batch: Slots rotate among these.
+        table: Its orchestrator. Keys other than `file:` keys meet only those of the same one.
+        batch: Its batch. Batches take turns at a limit.
+        claims: The keys that it needs.
+        needs: The limits that it needs.
         priority: Within a batch, the highest goes first.
-        parent: The ticket of the tool inside which the batch was started.
+        parent: The request of the tool inside which the batch was started.
         on_notice: Called when the gate grants it, refuses it or moves its alarm.
+        alive: False once nobody is left to release it, as when its event loop has been closed.
+        batch_began: When its batch did.
         deadline: When its batch runs out of time.
-        label: Names its call to a person who asks what is waiting.
+        expected: Seconds that its tool usually takes, or 0 if that is unknown.
+        label: Names its call to a person who asks what is waiting. It is written to logs.
+
+        status: `NEW`, `WAITING`, `GRANTED` or `ENDED`.
+        refusal: Why it ended without being granted.
+        alarm: When it is to be poked.
+        waited: Seconds spent waiting, by cause.
+        starts: Its entries in the windows of rates, to be stamped when the tool begins.
+        slots: The slots that it holds.
+
+        arrival: Orders it among all requests.
+        since: When it was granted, or else when it arrived.
         ancestors: Its parent, and so on up, as far as they hold a claim or a slot.
-        order: Its place in `table`, while it is there.
-        parked: The limit it waits at, and which of its entries there is the live one.
-        followers: Nested tickets that wait for it, by their claims.
+        scoped: Its claims as the gate's table knows them.
+        order: Its place in that table, while it is there. Negative once it is granted.
+        queued: The limit at which it waits, and its entry in the queue there.
+        borrows: The ancestor's slot that it waits to borrow.
+        last_queue: The bucket where it last waited, or "claims".
+        queues: How many queues it has waited in.
+        reserved: The buckets that have set something aside for it.
+        give_up_at: When it stops waiting for a thread that cannot be stopped.
+        followers: Nested requests that wait for it, by their claims.
+        follows: The followers among which it waits.
+        yields: It follows a request that is itself waiting, and could overtake it.
         waiting_below: Its descendants that wait.
     """
 
-    table: "ClaimTable[GateRequest]" = field(init=False)
-    batch: object = field(init=False)
+    table: object = None
+    batch: object = None
     claims: Sequence[Claim] = ()
     needs: Sequence[Need] = ()
     priority: float = 0.0
     parent: "GateRequest | None" = None
     on_notice: Callable[[], None] | None = None
+    alive: Callable[[], bool] | None = None
+    batch_began: float | None = None
     deadline: float = NEVER
+    expected: float = 0.0
     label: str = ""
 
     status: str = NEW
@@ -62,12 +76,22 @@ class GateRequest:
     alarm: float = NEVER
     waited: dict[str, float] | None = None
     starts: Sequence[Start] = ()
-    slots: Sequence[Slot] = ()
+    slots: "Sequence[Slot[GateRequest]]" = ()
+
+    arrival: int = 0
+    since: float = 0.0
     ancestors: "Sequence[GateRequest]" = ()
+    scoped: Sequence[Claim] = ()
     order: int | None = None
-    parked: tuple[Bucket, int] | None = None
+    queued: "tuple[Bucket[GateRequest], Waiter[GateRequest]] | None" = None
+    borrows: "Slot[GateRequest] | None" = None
+    last_queue: object = None
+    queues: int = 0
+    reserved: "Sequence[Bucket[GateRequest]]" = ()
     give_up_at: float = NEVER
-    followers: "dict[tuple[Claim, ...], deque[GateRequest]] | None" = None
+    followers: dict[tuple[Claim, ...], Followers] | None = None
+    follows: Followers | None = None
+    yields: bool = False
     waiting_below: "set[GateRequest] | None" = None
     _waiting: tuple[str, float] | None = None
     _limited_since: float = NEVER
@@ -77,7 +101,17 @@ class GateRequest:
         if self.on_notice is not None:
             self.on_notice()
 
+    def orphaned(self) -> bool:
+        """Whether nobody is left to act on it."""
+        return self.alive is not None and not self.alive()
+
+    @property
+    def cause(self) -> str | None:
+        """What it waits for now: "claims", "slots" or "rate"."""
+        return self._waiting[0] if self._waiting else None
+
     def note_wait(self, cause: str | None, now: float) -> None:
+        """From now it waits for this, or for nothing."""
         if self._waiting:
             earlier, since = self._waiting
             self.waited = self.waited or {}
@@ -90,33 +124,39 @@ class GateRequest:
         """When it first waited at a limit, which is where `max_wait` counts from."""
         return min(self._limited_since, now)
 
-    def take(self, now: float) -> None:
+    def take_limits(self, now: float) -> None:
+        """Spend its share of each rate, and take or borrow its slots."""
         starts, slots = [], []
         for limit, tenant, cost in self.needs:
-            bucket = limit._bucket(tenant, now)
-            if start := bucket.spend(cost):
+            bucket = limit.bucket(tenant, now)
+            if limit.rate and (start := bucket.spend(cost)):
                 starts.append(start)
             if limit.concurrency:
-                slot = self.inherited(bucket)
+                slot = self.inherited(bucket) if self.ancestors else None
                 if slot is None or not self.can_borrow(slot):
                     slot = Slot(bucket)
                     bucket.slots[slot] = None
                 slot.users.append(self)
                 slots.append(slot)
-            if bucket.failures >= (limit.breaker or NEVER):
+            if limit.breaker and bucket.failures >= limit.breaker:
                 bucket.open_until = now + limit.cooldown  # only this one tests the service
         self.starts, self.slots = starts, slots
 
     def find_ancestors(self) -> None:
+        """Fill in `ancestors`."""
         ancestors = []
-        above = self.parent
-        while above is not None:
+        below = self
+        while (above := below.parent) is not None:
+            if above.status == ENDED:
+                # Unlinked, or batches that each start the next would all stay in memory.
+                below.parent = above.parent
+                continue
             if above.status == GRANTED and (above.claims or above.slots):
                 ancestors.append(above)
-            above = above.parent
+            below = above
         self.ancestors = ancestors
 
-    def inherited(self, bucket: Bucket) -> Slot | None:
+    def inherited(self, bucket: "Bucket[GateRequest]") -> "Slot[GateRequest] | None":
         """The slot of this limit that the nearest ancestor has."""
         for ancestor in self.ancestors:
             for slot in ancestor.slots:
@@ -124,37 +164,12 @@ class GateRequest:
                     return slot
         return None
 
-    def can_borrow(self, slot: Slot | None) -> bool:
+    def can_borrow(self, slot: "Slot[GateRequest] | None") -> bool:
+        """Whether only its ancestors are using the slot."""
         return slot is not None and slot.users[-1] in self.ancestors
 
-    def blockers(self) -> "Iterator[GateRequest]":
-        """The holders of conflicting claims, its ancestors aside."""
-        for other in self.table.opposing(self.claims):
-            if other.status == GRANTED and other not in self.ancestors:
-                yield other
 
-    def deadlocked(self, seen: "dict[GateRequest, bool]") -> bool:
-        """Whether this waiting ticket needs something that will never be given back."""
-        if self not in seen:
-            seen[self] = True  # to come back to a ticket is to have gone round a circle
-            if self.parked is None:
-                seen[self] = any(holder._stalled(seen) for holder in self.blockers())
-            else:
-                bucket = self.parked[0]
-                own = self.inherited(bucket)
-                # Its own slot comes first, because a running sibling ends the search there.
-                seen[self] = bucket.full and all(
-                    any(user._stalled(seen) for user in slot.users if user not in self.ancestors)
-                    for slots in ([own] if own else [], bucket.slots)
-                    for slot in slots
-                )
-        return seen[self]
-
-    def _stalled(self, seen: "dict[GateRequest, bool]") -> bool:
-        return any(waiter.deadlocked(seen) for waiter in self.waiting_below or ())
-
-
-def notify(tickets: Sequence[GateRequest]) -> None:
+def notify(requests: Sequence[GateRequest]) -> None:
     """Pass on what the gate returned, once its lock is free."""
-    for ticket in tickets:
-        ticket.notice()
+    for request in requests:
+        request.notice()

@@ -23,7 +23,7 @@ NO = {"confirm": False}
         ("db:{key:path}", "", "db:{key}", "shop", True),
         ("db:t-{key}", "1", "db:t-1", "", True),
         (["a:{key}", "b:{key}"], "1", lambda key: [f"b:{key}"], "1", True),
-        (lambda arguments: f"b:{arguments['key']}", "1", "b:{key}", "2", False),
+        (lambda args: f"b:{args['key']}", "1", "b:{key}", "2", False),
         ("db:{caller.tenant}/{key}", "x", "db:acme/x", "", True),
         ("db:{deps.shard}", "", lambda deps: f"db:{deps['shard']}", "", True),
     ],
