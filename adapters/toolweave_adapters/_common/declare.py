@@ -8,12 +8,36 @@ from math import inf
 from typing import Any, cast
 
 from toolweave import ToolOptions
+from toolweave._tools.options import checked
 
 Declare = Mapping[str, Mapping[str, Any]]
 """Options of `tool()` by tool name or `fnmatch` pattern."""
 
 # Together these make one statement of what a tool touches, so they are replaced together.
 _EFFECTS = frozenset({"reads", "writes", "read_only"})
+
+
+def checked_declare(declare: Declare | None) -> dict[str, Mapping[str, Any]]:
+    """A copy of `declare`, whose entries are checked as `tool()` checks its options.
+
+    Raises:
+        TypeError: An entry has an unknown option, or a value of the wrong type.
+    """
+    if declare is None:
+        return {}
+    if not isinstance(declare, Mapping):
+        raise TypeError(f"declare= takes a mapping by tool name, not {type(declare).__name__}")
+    entries: dict[str, Mapping[str, Any]] = {}
+    for pattern, options in declare.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"declare: a key is a tool's name or a pattern, not {pattern!r}")
+        if not isinstance(options, Mapping):
+            raise TypeError(f"declare: '{pattern}' needs a mapping of tool options")
+        try:
+            entries[pattern] = checked(options)
+        except TypeError as error:
+            raise TypeError(f"declare: '{pattern}': {error}") from None
+    return entries
 
 
 def options_for(names: Iterable[str], declare: Declare | None) -> dict[str, ToolOptions]:
@@ -23,13 +47,12 @@ def options_for(names: Iterable[str], declare: Declare | None) -> dict[str, Tool
     pattern with the most plain characters.
 
     Raises:
+        TypeError: An entry has an unknown option, or a value of the wrong type.
         ValueError: An entry matches nothing, or two equally specific ones disagree.
     """
     matches: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
-    declare = declare or {}
-    for pattern, options in declare.items():
-        if not isinstance(options, Mapping):
-            raise TypeError(f"declare: '{pattern}' needs a mapping of tool options")
+    declare = checked_declare(declare)
+    for pattern in declare:
         plain = len(re.sub(r"\[[^\]]+\]|[*?]", "", pattern))
         found = [name for name in matches if name == pattern or fnmatchcase(name, pattern)]
         if not found:
@@ -37,7 +60,7 @@ def options_for(names: Iterable[str], declare: Declare | None) -> dict[str, Tool
             raise ValueError(f"declare: '{pattern}' matches no tool; the tools are: {known}")
         for name in found:
             matches[name].append((inf if name == pattern else plain, pattern))
-    return {name: _settle(name, sorted(found), declare) for name, found in matches.items()}
+    return {name: _merge_matches(name, sorted(found), declare) for name, found in matches.items()}
 
 
 def layered(*layers: Mapping[str, Any]) -> ToolOptions:
@@ -50,7 +73,8 @@ def layered(*layers: Mapping[str, Any]) -> ToolOptions:
     return cast(ToolOptions, merged)
 
 
-def _settle(name: str, ranked: list[tuple[float, str]], declare: Declare) -> ToolOptions:
+def _merge_matches(name: str, ranked: list[tuple[float, str]], declare: Declare) -> ToolOptions:
+    """The options of one tool, from the patterns that match it, least specific first."""
     options = layered(*(declare[pattern] for _, pattern in ranked))
     for (rank, one), (other_rank, other) in combinations(ranked, 2):
         if rank != other_rank:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -14,6 +15,11 @@ from .schema_summary import resolve, shape
 Schema = dict[str, Any]
 
 REFERENCE = r"^\{\{call:.+\}\}$"
+"""The pattern of a value that is one reference and nothing else."""
+LESSON = f"For every tool: {INSTRUCTIONS}"
+"""How to write a reference, as it stands in a tool's description."""
+
+_VERBATIM_NOTE = "Taken literally: references do not work here."
 _HOLD_ONE = frozenset(
     {"items", "additionalProperties", "contains", "not", "if", "then", "else", "propertyNames"}
     | {"unevaluatedProperties", "unevaluatedItems", "additionalItems"}
@@ -34,41 +40,62 @@ def describe(tool: AnyTool, *, teach: bool = False) -> str:
     Args:
         teach: Also say how to write a reference. One tool in a list is enough.
     """
-    returns = shape(tool.returns) if tool.returns else "any"
-    lines = (
-        tool.description,
-        f"Returns {returns}" if returns not in ("any", "null") else "",
-        f"For every tool: {INSTRUCTIONS}" if teach else "",
-    )
+    return join_lines(tool.description, returns_line(tool), LESSON if teach else "")
+
+
+def returns_line(tool: AnyTool, length: int = sys.maxsize) -> str:
+    """The line that gives the shape of the tool's value, or "" if there is nothing to say.
+
+    Args:
+        length: Inner levels of the shape are left out to keep the line this short.
+    """
+    returns = shape(tool.returns, length - len("Returns ")) if tool.returns else "any"
+    return f"Returns {returns}" if returns not in ("any", "null") else ""
+
+
+def join_lines(*lines: str | None) -> str:
+    """Those of `lines` that are not empty, as one text."""
     return "\n".join(filter(None, lines))
+
+
+def with_note(schema: Any, note: str) -> Schema:
+    """A copy of one node of a schema, with `note` added to its description."""
+    node = schema if isinstance(schema, dict) else {} if schema else {"not": {}}
+    return node | {"description": join_lines(node.get("description"), note)}
 
 
 def parameters(tool: AnyTool, *, references: bool = True, strict: bool = False) -> Schema:
     """A copy of the tool's schema in which any value that is not `Verbatim` may be a reference.
 
     Args:
+        references: False leaves the schema as it is, but for what providers refuse.
         strict: The provider will enforce the schema, so admit no other text in its place.
     """
     root = _acceptable(tool.schema)
     if not references:
         return root
-    scanned = _scanned(tool, root)
+    scanned, literal = _sort_values(tool, root)
 
     def widened(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
         node = map_children(schema, widened)
-        return _or_reference(node, strict) if id(schema) in scanned else node
+        if id(schema) in scanned:
+            node = _or_reference(node, strict)
+        return with_note(node, _VERBATIM_NOTE) if id(schema) in literal else node
 
     return map_children(root, widened)
 
 
-def _scanned(tool: AnyTool, root: Schema) -> set[int]:
-    """The ids of the schemas of those values in which the orchestrator looks for references."""
+def _sort_values(tool: AnyTool, root: Schema) -> tuple[set[int], set[int]]:
+    """The ids of the schemas of values that may hold references, and of `Verbatim` ones."""
     stack: list[tuple[Any, frozenset[str | None]]] = [(root | {"properties": {}}, frozenset())]
     scanned: set[int] = set()
+    literal: set[int] = set()
     for name, schema in root["properties"].items():
-        if name not in tool.verbatim:
+        if name in tool.verbatim:
+            literal.add(id(schema))
+        else:
             marks = tool.marks.get(name, {})
             stack.append((schema, frozenset(key for key in marks if Mark.VERBATIM in marks[key])))
             scanned.add(id(schema))
@@ -78,14 +105,16 @@ def _scanned(tool: AnyTool, root: Schema) -> set[int]:
         if not isinstance(node, dict) or (id(node), verbatim) in seen:
             continue
         seen.add((id(node), verbatim))
-        values = [one for key, one in node.get("properties", {}).items() if key not in verbatim]
+        fields = node.get("properties", {})
+        literal.update(id(fields[key]) for key in fields if key in verbatim)
+        values = [fields[key] for key in fields if key not in verbatim]
         values += node.get("items"), node.get("additionalProperties"), *node.get("prefixItems", ())
         values += node.get("patternProperties", {}).values()
         scanned.update(map(id, values))
         branches = [one for keyword in ("anyOf", "oneOf", "allOf") for one in node.get(keyword, ())]
         branches += node.get("then"), node.get("else"), resolve(node.get("$ref", ""), root)
         stack += ((inner, verbatim) for inner in (*values, *branches))
-    return scanned
+    return scanned, literal
 
 
 def _acceptable(original: Mapping[str, Any]) -> Schema:
@@ -185,7 +214,7 @@ def portable(name: str) -> str:
 
 
 def shown_names(names: Collection[str], accepted: re.Pattern[str]) -> dict[str, str]:
-    """Each tool's name as a provider will take it.
+    """Each of `names` in a form that matches `accepted`, and differs from all the others.
 
     It does not depend on the order of registration, so that a stored conversation keeps its
     meaning in another process.
@@ -194,6 +223,6 @@ def shown_names(names: Collection[str], accepted: re.Pattern[str]) -> dict[str, 
     counts = Counter(shown.values())
     for name, safe in shown.items():
         if safe != name and (counts[safe] > 1 or len(name) > 64):
-            digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
             shown[name] = f"{safe[:55]}_{digest}"
     return shown

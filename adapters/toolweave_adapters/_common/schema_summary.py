@@ -10,12 +10,13 @@ _DEPTH = 5
 _NODES = 500
 
 
-def shape(schema: Mapping[str, Any]) -> str:
+def shape(schema: Mapping[str, Any], length: int = _LENGTH) -> str:
+    """`schema` in brief. Levels below the first are shown only while they fit in `length`."""
     text = _Walk(schema).shape(schema, 1, ())
     # Depth goes first when it is too long, since a path needs the outer names before the inner.
     for depth in range(2, _DEPTH + 1):
         deeper = _Walk(schema).shape(schema, depth, ())
-        if len(deeper) > _LENGTH:
+        if len(deeper) > min(length, _LENGTH):
             break
         text = deeper
     return text
@@ -36,6 +37,8 @@ def resolve(pointer: str, root: Mapping[str, Any]) -> Any:
 
 
 class _Walk:
+    """One pass over a schema, which gives up after a fixed number of nodes."""
+
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
         self._left = _NODES
