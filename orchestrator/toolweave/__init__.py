@@ -1,31 +1,30 @@
-"""Run an LLM's batched tool calls as a dependency graph."""
+"""Run an LLM's batched tool calls as a dependency graph.
+
+Declare what each tool touches with `tool`, and give the tools to an `Orchestrator`. It runs a batch
+of calls with the results of running them one at a time, in the time of the longest chain.
+"""
 
 from typing import TYPE_CHECKING
 
-from ._base.calls import (
-    Call,
-    Decision,
-    Decisions,
-    Error,
-    Event,
-    Media,
-    Request,
-    Result,
-    Results,
-    TurnCutOff,
-)
+from ._base.calls import Call, Error, Event, Media, Result, TurnCutOff
 from ._base.context import Caller, Context
 from ._base.errors import ToolError
 from ._base.options import ResumeOptions, RunOptions
+from ._base.requests import Approver, Decision, Decisions, Middleware, Policy, Request, Ruling
+from ._base.results import Results
 from ._execution.batch import Batch
-from ._journal.protocol import Journal, MemoryJournal
+from ._execution.feed import Calls
+from ._execution.open_batch import OpenBatch, Submission
+from ._journal.memory import MemoryJournal
+from ._journal.protocol import Journal
 from ._orchestrator import Orchestrator
-from ._permissions.policy import Approver, Policy, Ruling
 from ._planning.plan import Plan
 from ._scheduling.limit import Limit
+from ._scheduling.statistics import CallStatistics, LimitStatistics, Statistics
 from ._telemetry.setup import configure_tracing
 from ._tools.annotations import Quote, Sensitive, Verbatim
-from ._tools.tool import Cache, Tool, ToolOptions, tool
+from ._tools.options import Cache, ToolOptions
+from ._tools.tool import Tool, tool
 
 if TYPE_CHECKING:
     from ._journal.sqlite import SQLiteJournal
@@ -34,9 +33,7 @@ else:
     def __getattr__(name):
         if name != "SQLiteJournal":
             raise AttributeError(f"module 'toolweave' has no attribute '{name}'")
-        from ._journal.sqlite import (
-            SQLiteJournal,  # only those who use it pay for importing sqlite3
-        )
+        from ._journal.sqlite import SQLiteJournal  # only its users pay for importing sqlite3
 
         return SQLiteJournal
 
@@ -46,7 +43,9 @@ __all__ = [
     "Batch",
     "Cache",
     "Call",
+    "CallStatistics",
     "Caller",
+    "Calls",
     "Context",
     "Decision",
     "Decisions",
@@ -54,8 +53,11 @@ __all__ = [
     "Event",
     "Journal",
     "Limit",
+    "LimitStatistics",
     "Media",
     "MemoryJournal",
+    "Middleware",
+    "OpenBatch",
     "Orchestrator",
     "Plan",
     "Policy",
@@ -68,6 +70,8 @@ __all__ = [
     "RunOptions",
     "SQLiteJournal",
     "Sensitive",
+    "Statistics",
+    "Submission",
     "Tool",
     "ToolError",
     "ToolOptions",

@@ -1,29 +1,37 @@
-"""The long-lived object that a host runs its batches through."""
+"""The long-lived object that an application runs its batches through."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from types import MappingProxyType
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from ._base.calls import Call, Decisions, Results
+from ._base.calls import Call
+from ._base.context import identity_of
 from ._base.errors import listing
 from ._base.options import ResumeOptions, RunOptions, Sizes
+from ._base.requests import Approver, Decisions, Middleware, Policy, Request
+from ._base.results import Results
 from ._execution.batch import Batch
-from ._execution.cache import Flights
-from ._execution.feed import Calls, feed, outcome, reopen
+from ._execution.engine import Engine, Shared, register
+from ._execution.feed import Calls, feed
+from ._execution.lifetime import Lifetime
+from ._execution.open_batch import OpenBatch
 from ._execution.run import Run
-from ._journal.protocol import Journal, MemoryJournal
-from ._loop.backend import run_blocking
-from ._permissions.policy import Approver, Policy
-from ._planning.job import Job
+from ._journal.ids import check_id
+from ._journal.memory import MemoryJournal
+from ._journal.protocol import Journal
+from ._journal.stored import StoredBatch
+from ._loop.backend import current_time, run_blocking
+from ._planning.config import Config
 from ._planning.plan import Plan
 from ._planning.planner import Planner
 from ._planning.references.instructions import INSTRUCTIONS
-from ._scheduling.claim_table import ClaimTable
 from ._scheduling.coordinator import Coordinator
-from ._scheduling.gate_request import GateRequest
-from ._scheduling.limit import Capacity, Need, require_count, require_positive
-from ._tools.tool import AnyTool, Tool, tool
+from ._scheduling.gate import GATE
+from ._scheduling.limit import require_count, require_positive
+from ._scheduling.statistics import Statistics
+from ._tools.tool import AnyTool
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -31,9 +39,16 @@ if TYPE_CHECKING:
 
 
 class Orchestrator:
-    """Runs batches of calls to these tools. Share one among all requests and threads.
+    """Runs batches of calls to a set of tools. Share one among all requests and threads.
+
+    Example:
+        ```python
+        orchestrator = Orchestrator([get_order, refund], concurrency=32)
+        results = await orchestrator.run([Call("a", "get_order", {"order_id": 7})], caller="ann")
+        ```
 
     Args:
+        tools: Made with `tool`. A plain function is a tool that declares nothing.
         concurrency: How many calls may run at once, over all batches.
         threads: How many sync calls may. 256, or `concurrency` if that is more.
         serial_writes: All the writes of a batch keep their order, whatever their keys.
@@ -41,6 +56,12 @@ class Orchestrator:
         policy: Rules on each call: "allow", "deny" or "ask", alone or paired with a reason.
         approve: Decides on calls that need approval. Without it, their batch pauses.
         approval_ttl: Seconds for which a paused call can be approved.
+        middleware: Functions `async def fn(request, call_next)` that run around each attempt at a
+            call, the first outermost. `await call_next()` gives the tool's value or raises.
+        journal: Keeps paused batches, keyed batches and audit records. By default, in memory.
+        coordinator: Makes claims and named limits hold across processes.
+        tracer_provider: OpenTelemetry's, in place of the global one.
+        meter_provider: Likewise, for metrics.
         record_content: Put arguments, values and error text on spans.
         max_calls: Per batch, counting the items of `[each]` calls.
         max_items: Per `[each]` call.
@@ -64,6 +85,7 @@ class Orchestrator:
         policy: Policy | None = None,
         approve: Approver | None = None,
         approval_ttl: float = 24 * 3600,
+        middleware: Sequence[Middleware] = (),
         journal: Journal | None = None,
         coordinator: Coordinator | None = None,
         tracer_provider: "TracerProvider | None" = None,
@@ -91,123 +113,171 @@ class Orchestrator:
         for name, hook in (("approve", approve), ("policy", policy)):
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name}= takes a function of the request")
-        self.sizes = Sizes(**sizes)
-        self.concurrency = concurrency
-        self.threads = threads or max(256, concurrency or 0)
-        self.serial_writes, self.read_only = serial_writes, read_only
-        self.policy, self.approve, self.approval_ttl = policy, approve, approval_ttl
-        # Until such a policy has ruled on a write, that write may need approval.
-        self._policy_asks = policy is not None
-        self.journal: Journal = MemoryJournal() if journal is None else journal
-        self.coordinator = coordinator
-        self.tracer_provider, self.meter_provider = tracer_provider, meter_provider
-        self.record_content = record_content
-        self.observers: list[Callable[[Run], None]] = []
-        """Each is shown every finished run. The harness's recorder is one."""
-        self._table: ClaimTable[GateRequest] = ClaimTable()
-        self._slot = [Need(Capacity(concurrency=concurrency), None, 1)] if concurrency else []
-        self._thread = [Need(Capacity(concurrency=self.threads), None, 1)]
-        self._cache: Flights | None = None
-        self._register(tools)
-
-    def _register(self, given: Iterable[Callable[..., Any]]) -> None:
-        tools: dict[str, AnyTool] = {}
-        for one in given:
-            one = one if isinstance(one, Tool) else tool(one)
-            if one.unbound:
-                raise TypeError(f"tool '{one.name}' is a method; take it from an instance")
-            if tools.setdefault(one.name, one) is not one:
-                raise ValueError(f"two tools are named '{one.name}'; give one another name=")
-        self.tools: Mapping[str, AnyTool] = MappingProxyType(tools)
-        self._needs = {
-            name: self._slot + ([] if one.is_async or one.thread else self._thread)
-            for name, one in tools.items()
+        if not isinstance(middleware, Sequence) or not all(map(callable, middleware)):
+            raise TypeError("middleware= takes a list of `async def fn(request, call_next)`")
+        flags = {
+            "serial_writes": serial_writes,
+            "read_only": read_only,
+            "record_content": record_content,
         }
-        # What no tool uses, no batch pays for.
-        every = tools.values()
-        self._limited = any(self._needs.values()) or any(one.needs for one in every)
-        self._names_files = any(one.declaration.names_files for one in every)
-        self._has_secrets = any(t.secrets or t.sensitive or t.returns_secrets for t in every)
-        self._orders_writes = bool(
-            self.serial_writes or self._policy_asks or any(t.confirm or t.untrusted for t in every)
+        for name, flag in flags.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name}= takes True or False, not {type(flag).__name__}")
+        config = Config(
+            register(tools),
+            Sizes(**sizes),
+            policy_asks=policy is not None,
+            approval_ttl=approval_ttl,
+            **flags,
         )
-        if self._cache is None and any(one.cache for one in every):
-            self._cache = Flights()
+        self._engine = Engine(
+            config,
+            Shared(concurrency, threads or max(256, concurrency or 0)),
+            policy,
+            approve,
+            tuple(middleware),
+            MemoryJournal() if journal is None else journal,
+            journal is not None,
+            coordinator,
+            tracer_provider,
+            meter_provider,
+        )
+        self._make_run: Callable[..., Lifetime] = Run
+
+    @property
+    def tools(self) -> Mapping[str, AnyTool]:
+        """Its tools, by name."""
+        return self._engine.config.tools
+
+    @property
+    def journal(self) -> Journal:
+        """Its journal, from which to read audit records."""
+        return self._engine.journal
+
+    @property
+    def sizes(self) -> Sizes:
+        """Its size limits, such as `max_calls`."""
+        return self._engine.config.sizes
 
     def with_tools(self, tools: Iterable[Callable[..., Any]]) -> Self:
         """An orchestrator of other tools that shares this one's claims, limits and settings."""
-        self._cache = self._cache or Flights()  # a write on either side must reach it
-        other = copy(self)
-        other._register(tools)
+        other, engine = copy(self), self._engine
+        other._engine = replace(engine, config=replace(engine.config, tools=register(tools)))
         return other
 
     def offered(
         self, only: Collection[str] | None = None, untrusted: bool = False
     ) -> list[AnyTool]:
         """The tools to show a model, given the same `only` and `untrusted` as `run`."""
-        tools = list(self.tools.values())
-        if only is not None:
-            wanted = {only} if isinstance(only, str) else set(only)
-            if unknown := wanted.difference(self.tools, *(one.tags for one in tools)):
-                raise ValueError(f"only= names no tool and no tag: {listing(sorted(unknown))}")
-            tools = [one for one in tools if one.name in wanted or one.tags & wanted]
-        return [
-            one
-            for one in tools
-            if (one.read_only or not self.read_only) and not (untrusted and one.sensitive)
-        ]
+        return self._engine.config.offered(only, untrusted)
 
-    def plan(self, calls: Iterable[Call], *, caller: Any = None, deps: Any = None) -> Plan:
-        """What each call would wait for. Runs nothing."""
-        return Plan(Planner(self, caller, deps, None).whole(list(calls)))
+    def plan(self, calls: Iterable[Call], **options: Unpack[RunOptions]) -> Plan:
+        """What each call would wait for under the options of `run`. This runs nothing."""
+        check_options(options, RunOptions)
+        return Plan(Planner(self._engine.config, options).add(list(calls)))
 
     async def run(self, calls: Calls, **options: Unpack[RunOptions]) -> Results:
-        """Run a batch, and answer every call."""
+        """Run a batch, and answer every call.
+
+        Args:
+            calls: An iterable of calls, or an async one that yields them as a model writes them.
+            options: `caller`, `deps`, `timeout`, `key` and the others of `RunOptions`.
+        """
         if options:
-            _check(options, RunOptions)
-        run = Run(self, options)
+            check_options(options, RunOptions)
+        run = self._make_run(self._engine, options)
         feed(run, calls)
-        return await outcome(run)
+        return await run.outcome()
 
     def run_sync(self, calls: Calls, **options: Unpack[RunOptions]) -> Results:
-        """`run`, for a thread with no event loop. Claims and limits hold among threads."""
+        """`run`, for code that is not async. Claims and limits hold among threads."""
         return run_blocking(self.run(calls, **options))
 
     def start(self, calls: Calls, **options: Unpack[RunOptions]) -> Batch:
         """`run`, with events and a way to cancel. Use it in `async with`."""
-        _check(options, RunOptions)
-        return Batch(lambda: Run(self, options), calls)
+        check_options(options, RunOptions)
+        return Batch(partial(self._make_run, self._engine, options), partial(feed, calls=calls))
+
+    def open(self, **options: Unpack[RunOptions]) -> OpenBatch:
+        """A batch to `submit` calls to one at a time, with the options of `run`. Use `async with`.
+
+        Example:
+            ```python
+            async with orchestrator.open(caller=ann) as batch:
+                order = await batch.submit(Call("a", "get_order", {"order_id": 7}))
+            ```
+        """
+        check_options(options, RunOptions)
+        return OpenBatch(partial(self._local_run, options))
 
     async def resume(
         self, results_id: str, decisions: Decisions, **options: Unpack[ResumeOptions]
     ) -> Results:
         """Continue a paused batch with decisions on some or all of its pending calls.
 
+        Example:
+            ```python
+            decisions = {request.key: ask_someone(request) for request in results.pending}
+            results = await orchestrator.resume(results.id, decisions, caller=ann)
+            ```
+
+        Args:
+            results_id: The `id` of the batch's results.
+            decisions: True, False or a `Decision`, each under its request's `key`.
+            options: The batch's own `caller`, and `deps` or a `timeout` for this run.
+
         Raises:
             LookupError: The journal has no such batch.
             PermissionError: It is another caller's.
             ValueError: A decision is on a call that did not ask for approval.
         """
-        _check(options, ResumeOptions)
-        run = Run(self, cast(RunOptions, options))
-        await reopen(run, results_id, decisions)
-        return await outcome(run)
+        run = self._resumed_run(results_id, options)
+        await run.reopen(decisions)
+        return await run.outcome()
 
-    def _offered_names(self, options: RunOptions) -> Collection[str] | None:
-        if not options and not self.read_only:
-            return None
-        only, untrusted = options.get("only"), options.get("untrusted", False)
-        if only is None and not untrusted and not self.read_only:
-            return None
-        return dict.fromkeys(one.name for one in self.offered(only, untrusted))
+    def start_resume(
+        self, results_id: str, decisions: Decisions, **options: Unpack[ResumeOptions]
+    ) -> Batch:
+        """`resume`, with events and a way to cancel. Use it in `async with`."""
+        make_run = partial(self._resumed_run, results_id, options)
+        return Batch(make_run, lambda run: run.reopen(decisions))
 
-    def _may_queue(self, ready: Sequence[Job], calls: int) -> bool:
-        if self._slot or any(job.needs for job in ready):
-            return True
-        return calls > self.threads and any(self._needs[job.name] for job in ready)
+    async def pending(self, caller: Any = None) -> list[Request]:
+        """The requests for approval that wait in the journal, each with its `batch_id`.
+
+        Args:
+            caller: List only this caller's. Without it, each request's `caller` is the text by
+                which audit records know its caller.
+        """
+        requests: list[Request] = []
+        for batch_id in await self.journal.paused():
+            stored = StoredBatch(await self.journal.load(batch_id))
+            if stored.pause and (caller is None or stored.batch["caller"] == identity_of(caller)):
+                requests += stored.pending(
+                    batch_id, stored.batch["caller"] if caller is None else caller
+                )
+        return requests
+
+    def statistics(self) -> Statistics:
+        """Which calls hold claims and limits now, and which wait for them, over all batches."""
+        return GATE.statistics(self._engine.shared, current_time())
+
+    def _resumed_run(self, results_id: str, options: ResumeOptions) -> Lifetime:
+        check_options(options, ResumeOptions)
+        check_id(results_id)
+        return self._make_run(self._engine, cast(RunOptions, options), results_id)
+
+    def _local_run(self, options: RunOptions, batch_id: str | None = None) -> Run:
+        if self._make_run is not Run:
+            raise TypeError(
+                "an open batch, as scripts and agent frameworks use, runs its calls in this "
+                "process; use the orchestrator that the workers have"
+            )
+        return Run(self._engine, options, batch_id)
 
 
-def _check(options: Mapping[str, object], kind: type) -> None:
+def check_options(options: Mapping[str, object], kind: type) -> None:
+    """Refuse a keyword that is not among the fields of `kind`."""
     for name in options:
         if name not in kind.__annotations__:
             raise TypeError(f"there is no option '{name}'; use {listing(kind.__annotations__)}")

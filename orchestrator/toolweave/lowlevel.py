@@ -1,35 +1,66 @@
 """What adapters, drivers and the harness build on. Applications need only `toolweave`."""
 
-from ._base.context import hook
-from ._base.errors import CHECK, MASK, Refusal, as_tool_error, mask, shorten
+from ._base.context import hook, identity_of
+from ._base.errors import (
+    CHECK,
+    MASK,
+    ForeignError,
+    Refusal,
+    as_tool_error,
+    listing,
+    mask,
+    nearest,
+    printable,
+    shorten,
+)
 from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, parse_arguments
 from ._base.log import logger
 from ._base.options import Sizes
-from ._execution import run
-from ._journal.protocol import Record, poll, result_of
+from ._base.requests import read_only_arguments
+from ._driving import DriverOptions, claims_of, derive, engine_of, open_batch, retarget_references
+from ._execution.driven_batch import DrivenBatch, Driving, Supplied
+from ._execution.engine import Engine, FinishedBatch
+from ._journal.audit import Record, read_record, time_of, with_prompts
+from ._journal.ids import DerivedKey
 from ._loop.backend import Cancellable, current_runtime, run_blocking
 from ._loop.io_thread import IOThread, Task
+from ._loop.waiting import poll, result_of
+from ._permissions.approval import Paused, ask
+from ._permissions.policy import consult
 from ._planning.redaction import guarded
 from ._planning.references.instructions import INSTRUCTIONS
-from ._planning.references.syntax import Reference, may_refer, scan
-from ._scheduling.claim_table import ClaimTable, Lane, lanes_entered, lanes_opposed
+from ._planning.references.syntax import Reference, may_refer, same_tool, scan
+from ._scheduling.claim_table import ClaimTable, Lane, conflict, lanes_entered, lanes_opposed
 from ._scheduling.claims import Claim, Keys
-from ._scheduling.coordinator import Lease
+from ._scheduling.coordinator import Coordinator, Lease
+from ._scheduling.gate import GATE_CONSTANTS
+from ._scheduling.keys import as_spelled, key_text
 from ._scheduling.limit import Need, require_positive
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import Mismatch, conform
 from ._tools.hints import hint_of
+from ._tools.options import Confinement, checked
 from ._tools.signature import returns_of
 from ._tools.tool import AnyTool
 
 __all__ = [
     "CHECK",
+    "GATE_CONSTANTS",
     "INSTRUCTIONS",
     "MASK",
     "AnyTool",
     "Cancellable",
     "Claim",
     "ClaimTable",
+    "Confinement",
+    "Coordinator",
+    "DerivedKey",
+    "DrivenBatch",
+    "DriverOptions",
+    "Driving",
+    "Engine",
+    "FinishedBatch",
+    "ForeignError",
     "IOThread",
     "Keys",
     "Lane",
@@ -39,35 +70,56 @@ __all__ = [
     "Marks",
     "Mismatch",
     "Need",
+    "Paused",
     "Record",
     "Reference",
     "Refusal",
     "Sizes",
+    "Supplied",
     "Task",
     "arguments_text",
+    "as_spelled",
     "as_tool_error",
+    "ask",
+    "checked",
+    "claims_of",
+    "conflict",
     "conform",
+    "consult",
     "current_runtime",
+    "derive",
+    "engine_of",
     "guarded",
     "hint_of",
     "hook",
+    "identity_of",
     "jsonable",
+    "key_text",
     "lanes_entered",
     "lanes_opposed",
     "leaves",
+    "listing",
     "loads",
     "logger",
     "marks_of",
     "mask",
     "may_refer",
+    "nearest",
+    "open_batch",
     "parse_arguments",
     "poll",
+    "printable",
+    "read_only_arguments",
+    "read_record",
     "require_positive",
     "result_of",
+    "retarget_references",
     "returns_of",
-    "run",
     "run_blocking",
+    "same_tool",
     "scan",
     "secret_keys",
     "shorten",
+    "time_of",
+    "with_prompts",
 ]

@@ -16,10 +16,10 @@ from toolweave import (
     Limit,
     MemoryJournal,
     Orchestrator,
+    Statistics,
     ToolError,
     tool,
 )
-from toolweave._scheduling.gate import GATE
 
 CALLS = int(os.environ.get("TOOLWEAVE_SOAK", 20_000))
 ROUNDS = 10
@@ -140,7 +140,7 @@ class Soak:
                 await self.batch([])
 
         await asyncio.gather(*(host() for _ in range(40)))
-        while self.holders or GATE._stuck:
+        while self.holders or self.orchestrator.statistics() != Statistics():
             await asyncio.sleep(0.01)
         assert asyncio.all_tasks() == {asyncio.current_task()}
         gc.collect()
@@ -159,9 +159,7 @@ def test_soak(caplog):
     assert soak.faults == []
     expected = {"ok", "skipped", "denied", "timeout", "cancelled", "outcome_unknown", "tool_error"}
     assert soak.codes.keys() >= expected
-    assert (len(soak.orchestrator._table), GATE._stuck_claims) == (0, {})
-    for limit in (soak.tenants, soak.shared, soak.orchestrator._slot[0].limit):
-        assert len(limit._buckets) <= 200
-        assert not any(bucket.slots or bucket.waiters for bucket in limit._buckets.values())
+    assert soak.orchestrator.statistics() == Statistics()
+    assert len(list(soak.tenants.buckets())) <= 200
     # Half a block kept per call would show.
     assert blocks[-1] - blocks[2] < 7000

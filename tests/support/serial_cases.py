@@ -174,7 +174,7 @@ def conflict(first, its_claims, second, *, through_uses=True):
     for mode, key in its_claims:
         for other_mode, other in second.claims:
             modes = {mode, other_mode}
-            if modes == {"r"} or (modes == {"r", "u"} and "" in (key, other)):
+            if modes == {"r"}:
                 continue
             if (through_uses or "u" not in modes) and (
                 key.startswith(other) or other.startswith(key)

@@ -1,8 +1,8 @@
-"""What goes into a batch and what comes out of it."""
+"""What goes into a batch and what comes out of it: calls, results, errors and events."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 from pydantic_core import core_schema
 
@@ -12,7 +12,19 @@ CAUSES = ("data", "claims", "turn", "approval", "rate", "slots", "backoff")
 
 @dataclass(slots=True)
 class Call:
-    """One tool call as the model wrote it. Its identity is its position, not its id."""
+    """One tool call as the model wrote it.
+
+    Example:
+        ```python
+        Call("call_1", "get_order", {"order_id": 7})
+        ```
+
+    Attributes:
+        id: The provider's id for the call. It may be empty or repeated, so a batch knows its calls
+            by their positions instead.
+        name: The tool to run.
+        arguments: A mapping, or the JSON text of one.
+    """
 
     id: str
     name: str
@@ -21,7 +33,14 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Error:
-    """Why a call failed, in words meant for the model."""
+    """Why a call failed, in words meant for the model.
+
+    Attributes:
+        code: The kind of failure, such as `invalid_arguments` or `timeout`.
+        message: What happened.
+        retryable: Whether the same call might succeed later.
+        suggestion: What the model can do about it.
+    """
 
     code: str
     message: str
@@ -33,6 +52,11 @@ class Media:
     """An image or file in a tool's value.
 
     Adapters send it in the provider's own form. The value's JSON holds a short description of it.
+
+    Args:
+        data: The file's content.
+        media_type: Such as `image/png`.
+        name: The file name to show the model.
     """
 
     # Not a dataclass: pydantic would serialise the bytes instead of handing the object to us.
@@ -55,17 +79,25 @@ class Media:
 
 @dataclass(slots=True)
 class Result:
-    """The one answer a call gets.
+    """The one answer that a call gets, whether or not its tool ran.
 
     Attributes:
+        id: The call's id.
+        name: The tool that the call named.
+        position: The call's place in its batch, from 1.
+        value: What the tool returned.
         json: The value as JSON text, taken when the call ended. References and adapters read
             this, so a later change to `value` reaches neither.
+        error: Why the call failed, or None. A call that `tool(failed=)` failed has a value too.
         attempts: How many times the tool was started.
         started: Seconds from the start of the batch to the first attempt, or to the answer.
         ended: Seconds from the start of the batch to the answer.
         timestamp: The Unix time of the answer.
         untrusted: The `untrusted` tools whose output this is, or was made from.
+        media: The images and files in the value.
         items: For an `[each]` call, one result per element, in order.
+        note: What the model must be told beside the value, such as that the person who approved
+            the call changed its arguments.
     """
 
     id: str
@@ -82,109 +114,58 @@ class Result:
     media: tuple[Media, ...] = field(default=(), repr=False)
     items: "tuple[Result, ...] | None" = field(default=None, repr=False)
     _waited: dict[str, float] | None = field(default=None, repr=False)
+    note: str | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
+        """Whether the call succeeded."""
         return self.error is None
 
     @property
     def waited(self) -> dict[str, float]:
-        """Seconds spent waiting, by cause."""
+        """Seconds spent waiting, by cause, such as `rate` or `approval`."""
         return dict.fromkeys(CAUSES, 0.0) | (self._waited or {})
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    """A call with its final arguments, put to a policy or to a person.
-
-    Attributes:
-        item: The index of the element, in an `[each]` call.
-        reason: Why approval is needed. Empty for a policy.
-        untrusted: The `untrusted` tools that the arguments came from.
-        expires: The Unix time after which a paused call can no longer be approved.
-    """
-
-    position: int
-    id: str
-    name: str
-    arguments: Mapping[str, Any]
-    reason: str = ""
-    item: int | None = None
-    caller: Any = None
-    read_only: bool = False
-    untrusted: tuple[str, ...] = ()
-    expires: float | None = None
+def gather_items(whole: Result, items: Sequence[Result]) -> Result:
+    """Complete the result of an `[each]` call, whose `error` is set, from those of its items."""
+    whole.items = tuple(items)
+    whole.attempts = sum(item.attempts for item in items)
+    whole.media = tuple(one for item in items for one in item.media)
+    whole.started = min((item.started for item in items), default=whole.started)
+    notes = [f"Item {index}: {item.note}" for index, item in enumerate(items) if item.note]
+    whole.note = " ".join(notes) or None
+    if whole.ok:
+        whole.value = [item.value for item in items]
+        whole.json = f"[{','.join(item.json for item in items)}]"
+    return whole
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
-    """An answer to a request for approval, with who gave it and a message for the model."""
-
-    approved: bool
-    by: str | None = None
-    message: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.approved
-
-
-Decisions = Mapping[Any, bool | Decision]
-"""Keyed by position, or by `(position, item)` for one element of an `[each]` call."""
-
-
-class Results(Sequence[Result]):
-    """A batch's results, in call order.
-
-    Attributes:
-        id: Names the batch to `resume`.
-        pending: The calls that wait for approval.
-        trace_id: The batch's trace as 32 hex digits, if one was recorded.
-        attachment: What the `attachment` option stored with the batch, after `resume`.
-    """
-
-    __slots__ = ("_results", "attachment", "id", "pending", "trace_id")
-
-    def __init__(
-        self,
-        results: list[Result],
-        id: str,
-        pending: tuple[Request, ...] = (),
-        trace_id: str | None = None,
-        attachment: str | None = None,
-    ) -> None:
-        self._results = results
-        self.id = id
-        self.pending = pending
-        self.trace_id = trace_id
-        self.attachment = attachment
-
-    @overload
-    def __getitem__(self, index: int) -> Result: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Result]: ...
-    def __getitem__(self, index: int | slice) -> Result | list[Result]:
-        return self._results[index]
-
-    def __iter__(self) -> Iterator[Result]:
-        return iter(self._results)
-
-    def __len__(self) -> int:
-        return len(self._results)
-
-    def __repr__(self) -> str:
-        return f"Results({self._results!r})"
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Event:
-    """A call started or finished. `item` is set for one element of an `[each]` call."""
+    """News of one call, for an application that watches a batch while it runs.
 
-    kind: Literal["started", "finished"]
+    Attributes:
+        kind: The call `started`, reported `progress` through its `Context`, or `finished`.
+        position: The call's place in its batch, from 1.
+        id: The call's id.
+        name: The tool that the call named.
+        item: The index of the element, in an `[each]` call.
+        result: Set when the call has finished.
+        message: For progress, what the tool is doing.
+        done: For progress, how much it has done, in units of its own.
+        total: For progress, how much there is to do.
+    """
+
+    kind: Literal["started", "progress", "finished"]
     position: int
     id: str
     name: str
     item: int | None = None
     result: Result | None = None
+    message: str | None = None
+    done: float | None = None
+    total: float | None = None
 
 
 class TurnCutOff(Exception):

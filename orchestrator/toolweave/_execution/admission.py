@@ -1,129 +1,121 @@
-"""A job's way from being planned to being free to start: resolving, permitting and approving."""
+"""A call's way from being planned to being free to start: its references, and its permission."""
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from .._base.calls import Decision
-from .._base.errors import Refusal
-from .._permissions.policy import PAUSED, ask, consult, denial, permit, request_for
+from .._base.calls import Error
+from .._permissions.policy import apply_policy, check_scopes, reason_to_ask
 from .._planning.job import Job
-from .._scheduling.scheduler import UNBOUND, WAITING
+from .._scheduling.scheduler import Step
+from . import replay
+from .call_state import CallState
+from .state import RunState
 
-if TYPE_CHECKING:
-    from .run import Run
-
-
-def add(run: "Run", job: Job) -> None:
-    if run.host._has_secrets:
-        run.secrets.learn(job)
-    run.scheduler.add(job)
-    if run.aborted is not None:
-        stored = job.result if run.keyed and run.ledger.replay(job) else None
-        run.scheduler.answer(job, stored.error if stored else run.aborted)
-    elif not job.sources:
-        run._decide(job)
+NOT_EARLY = Error("not_early", "Not run: only a harmless read may start before it is reached.")
 
 
-def bind(run: "Run", job: Job) -> None:
-    if job.answered:
+def track(run: RunState, job: Job, since: float, parent: Step | None = None) -> CallState:
+    """Give a job its step and its state. Its sources and preconditions have theirs."""
+    step = Step(job.order, job.position, job.name, job.claims, job.writes)
+    if job.sources or job.preconditions or parent is not None:
+        sources, preconditions = (
+            [run.calls[one.position - 1].step for one in jobs]
+            for jobs in (job.sources, job.preconditions)
+        )
+        step = replace(
+            step, sources=sources, preconditions=preconditions, parent=parent, item=job.item
+        )
+    call = run.states[step] = CallState(job, step, since)
+    return call
+
+
+def enter(run: RunState, call: CallState) -> None:
+    """Put a new call into the scheduler, and admit it if it waits for no value."""
+    if run.engine.config.has_secrets:
+        run.info.secrets.learn(call.job)
+    run.scheduler.add(call.step)
+    if call.result is not None:  # its driver has the answer already
+        run.scheduler.answer(call.step, call.result.error)
+    elif run.aborted is not None:
+        if not (run.keyed and replay.answer_from_journal(run, call)):
+            run.scheduler.answer(call.step, run.aborted)
+    elif not call.job.sources:
+        admit(run, call)
+
+
+def narrow(run: RunState, call: CallState) -> None:
+    """Some of the values that the call uses have arrived."""
+    if not call.step.answered:
+        run.scheduler.narrow(call.step, run.planner.narrow(call.job))
+
+
+def bind(run: RunState, call: CallState) -> None:
+    """Every call whose value this one uses has been answered."""
+    job, step = call.job, call.step
+    if step.answered:
         return
-    run.note_wait(job, "data")
-    run.scheduler.narrow(job, run.planner.narrow(job))
-    if run.scheduler.skip_if_starved(job):
+    run.note_wait(call, "data")
+    run.scheduler.narrow(step, run.planner.narrow(job))
+    if run.scheduler.skip_if_starved(step):
         return
-    try:
-        items = run.planner.items(job)
-        if items is None:
-            run.planner.bind(job)
-            run.scheduler.narrow(job, run.planner.ordered_among_writes(job))
-    except Refusal as refusal:
-        job.refusal, items = refusal.error, None
-    if items is not None:
-        run.scheduler.expand(job, items)
-    for one in [job] if items is None else items:
-        one.since = job.since
-        if run.host._has_secrets:
-            run.secrets.learn(one)
-        run._decide(one)
-
-
-def decide(run: "Run", job: Job) -> None:
-    """Its arguments are final. See whether it may run."""
-    if run.keyed and run.ledger.replay(job):
-        assert job.result is not None
-        job.attempts = job.result.attempts
-        run.scheduler.narrow(job, run.planner.ordered_among_writes(job))
-        run.scheduler.answer(job, job.result.error)
-        return
-    if job.needs_approval:  # an earlier run of the batch asked
-        run.scheduler.narrow(job, run.planner.ordered_among_writes(job))
-    error = job.refusal
-    if error is not None and run.host._has_secrets:  # a validator may have repeated one
-        error = replace(error, message=run.secrets.scrub(error.message))
-    if error is None and (job.writes or job.alone or job.tool.scopes):
-        error = permit(run, job)
-    if error is not None:
-        run.scheduler.answer(job, error)
-    elif run.host.policy is None:
-        run.scheduler.bound(job)
+    if (jobs := run.planner.bind(job)) is None:
+        run.scheduler.narrow(step, job.claims, job.writes)
     else:
-        run.chore(partial(_consult, run, job))
+        call.items = [track(run, item, call.since, step) for item in jobs]
+        run.scheduler.expand(step, [item.step for item in call.items])
+    for one in [call] if call.items is None else call.items:
+        one.name = call.name
+        if run.engine.config.has_secrets:
+            run.info.secrets.learn(one.job)
+        admit(run, one)
 
 
-async def _consult(run: "Run", job: Job) -> None:
-    asked_before = job.needs_approval and job.alone
-    error = await consult(run, job)
-    job.alone = job.alone or asked_before
-    if not job.answered:
-        run.note_wait(job, "approval")
-        run.scheduler.narrow(job, run.planner.ordered_among_writes(job))
-        if error is None:
-            run.scheduler.bound(job)
-        else:
-            run.scheduler.answer(job, error)
-
-
-def request_approval(run: "Run", job: Job) -> None:
-    if job.answered:
+def admit(run: RunState, call: CallState) -> None:
+    """Check a call whose arguments are final against its caller's scopes and the policy."""
+    job = call.job
+    if run.keyed and replay.take_up(run, call):
         return
-    run.note_wait(job, job.waited_for)
-    decision = run.ledger.decision(job) if run.keyed else None
-    if decision is not None:
-        decided(run, job, decision)
-    elif run.host.approve is None:
-        request = request_for(run, job, run.ledger.request(job))
-        run.pending = run.pending or []
-        run.pending.append(request)
-        run.scheduler.pause(job, PAUSED)
+    if (error := refusal_of(run, job)) is not None:
+        run.scheduler.answer(call.step, NOT_EARLY if call.early else error)
+        return
+    if job.confirm or job.risk:
+        call.reason = reason_to_ask(run.info, job)
+    if run.policy is not None:
+        call.task = run.in_background(partial(_consult, run, call))
+    elif call.reason or run.keyed:
+        _permitted(run, call, None)
     else:
-        run.chore(partial(_await_decision, run, job))
+        run.scheduler.bound(call.step)
 
 
-async def _await_decision(run: "Run", job: Job) -> None:
-    decision = await ask(run, job)
-    if not job.answered:
-        run.note_wait(job, "approval")
-        decided(run, job, decision)
+def refusal_of(run: RunState, job: Job) -> Error | None:
+    """Why the call cannot run, whatever the policy says."""
+    if job.refusal is not None:  # a validator may have repeated a secret
+        return replace(job.refusal, message=run.info.secrets.scrub(job.refusal.message))
+    assert job.tool is not None
+    return check_scopes(run.info, job) if job.tool.scopes else None
 
 
-def decided(run: "Run", job: Job, decision: Decision) -> None:
-    job.decision = decision
-    if error := denial(decision):
-        run.scheduler.answer(job, error)
+async def _consult(run: RunState, call: CallState) -> None:
+    assert run.policy is not None
+    ruling = await apply_policy(run.policy, run.info, call)
+    if call.step.answered:
+        return
+    run.note_wait(call, "approval")
+    if isinstance(ruling, Error):
+        run.scheduler.narrow(call.step, run.planner.order(call.job, False))
+        run.scheduler.answer(call.step, NOT_EARLY if call.early else ruling)
+    else:  # "allow" does not waive a tool's own need for approval
+        call.reason = f"{call.reason} {ruling}".strip()
+        _permitted(run, call, bool(ruling) and call.job.writes)
+
+
+def _permitted(run: RunState, call: CallState, policy_asks: bool | None) -> None:
+    # What a person was asked is theirs to decide, even if the rules would not ask any more.
+    asked_before = run.keyed and run.writer.stored.request(call.place) is not None
+    if asked_before or policy_asks is not None:
+        run.scheduler.narrow(call.step, run.planner.order(call.job, asked_before or policy_asks))
+    if call.early and call.reason:
+        run.scheduler.answer(call.step, NOT_EARLY)
     else:
-        run.scheduler.approve(job)
-
-
-def rekey(run: "Run", job: Job) -> None:
-    # `covered` stops at the next write of the same key. If that one moves, look further.
-    moved = True
-    while moved:
-        moved = False
-        covered: Any = run.scheduler.covered(job)
-        for other in covered:
-            if other.state in (UNBOUND, WAITING):
-                before = other.claims
-                run.scheduler.narrow(other, run.planner.claims(other))
-                moved = moved or other.claims != before
-    run.scheduler.release(job)
+        run.scheduler.bound(call.step, asked_before or bool(call.reason))

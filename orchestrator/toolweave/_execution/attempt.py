@@ -2,280 +2,226 @@
 
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Awaitable
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from .._base.calls import Error
-from .._base.context import Context
-from .._base.errors import Refusal, as_tool_error
-from .._base.json import dump_value
-from .._journal.format import digest
-from .._loop.backend import AsyncioRuntime, Scope, Signal
+from .._base.errors import Refusal
+from .._loop.backend import AsyncioRuntime, Scope
+from .._loop.signals import raised_by_signal
 from .._loop.threads import ThreadCall
-from .._planning.job import Job
-from .._scheduling.claims import Claim
-from .._scheduling.coordinator import Lease
-from .._scheduling.gate import GATE, PATIENCE
-from .._scheduling.gate_request import ENDED, GRANTED, WAITING, GateRequest, notify
-from .._scheduling.limit import NEVER, Need
-from .leasing import take_lease
+from .._permissions.approval import PAUSED, Paused
+from .._permissions.policy import request_for
+from .._scheduling.gate import STOP_GRACE
+from .._tools.tool import AnyTool
+from .call_state import CallState
+from .grant import Grant
+from .invocation import context_for, result_with, through
+from .lifetime import LINEAGE, Lifetime
 from .retry import LOST, failure_of
+from .state import RunState
 
 if TYPE_CHECKING:
     import asyncio
 
-    from .run import Run
-
-CURRENT: ContextVar["Attempt | None"] = ContextVar("toolweave_attempt", default=None)
-"""The attempt whose tool is running, which a batch started inside that tool takes as its parent."""
+FOLLOWING = Error("cancelled", "An identical call runs in its place.")
+"""Stops an attempt that has not begun. Its call is not answered with this."""
 
 _NEEDS_ASYNCIO = Error("tool_error", "Not run: its limit is an AsyncLimiter, which needs asyncio.")
 _SUPERSEDED = Error("cancelled", "Another attempt finished first.")
+_NO_INTENT = Error(
+    "unavailable", "Not run: the journal could not record it first.", True, "Try again later."
+)
 _NOTHING: Any = object()
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Attempt(GateRequest):
-    """A ticket that acts on what the gate says.
+def ancestors(run: Lifetime) -> "list[Attempt]":
+    """The attempts inside whose tools the batch was started, nearest first."""
+    return [attempt for one in run.lineage if (attempt := one()) is not None]
+
+
+class Attempt:
+    """One try at a call. Making one sends it to the gate.
 
     Attributes:
         stopped: Why it was told to stop.
         began: When the tool was called.
-        noticed: Wakes its task, when that waits at the gate.
+        over: The tool has returned or raised, or never will be called.
+        thread: For a sync tool, its call in a thread.
     """
 
-    _run: "Run" = field(init=False)
-    job: Job = field(init=False)
-    parent: "Attempt | None" = None
-    stopped: Error | None = None
-    began: float | None = None
-    task: "asyncio.Task[None] | None" = None
-    noticed: Signal | None = None
-    _scope: Scope | None = None
-    _entered: bool = False
-    _over: bool = False
-    _thread: ThreadCall | None = None
-    _left_running: bool = False
-    _retry_after: float | None = None
-    _remote: tuple[Sequence[Claim], Sequence[Need]] = field(init=False)
-    _lease: Lease | None = None
-    _healthy: bool | None = None
+    __slots__ = (
+        "__weakref__",
+        "_entered",
+        "_scope",
+        "_task",
+        "began",
+        "call",
+        "grant",
+        "over",
+        "run",
+        "stopped",
+        "thread",
+        "tool",
+    )
 
-    def request(self, run: "Run", job: Job) -> None:
-        self.batch = self._run = run
-        self.job = job
-        job.live = (*job.live, self)
-        self.table = run.host._table
-        self.claims = job.keys
-        for key, _ in job.keys:
-            if not key:  # a claim on anything holds within its batch only
-                self.claims = [claim for claim in job.keys if claim[0]]
-        if shared := run.host._needs[job.name]:
-            self.needs = (*job.needs, *shared)
-        elif job.needs:
-            self.needs = job.needs
-        if job.priority:
-            self.priority = job.priority
-        if run.parent is not None:
-            self.parent = run.parent
-        if run.host.coordinator is not None:
-            self._remote = self.claims, [need for need in self.needs if need.limit.name]
-            self.claims, self.needs = (), [need for need in self.needs if not need.limit.name]
-        if self.job.tool.asyncio_only and not isinstance(run.runtime, AsyncioRuntime):
+    def __init__(self, run: RunState, call: CallState) -> None:
+        tool = call.job.tool
+        assert tool is not None
+        self.run, self.call = run, call
+        self.tool: AnyTool = tool
+        self.stopped: Error | None = None
+        self.began: float | None = None
+        self.over = self._entered = False
+        self.thread: ThreadCall | None = None
+        self._scope: Scope | None = None
+        self._task: asyncio.Task[None] | None = None
+        call.live = (*call.live, self)
+        above = [one.grant for one in ancestors(run)] if run.lineage else ()
+        self.grant: Grant = Grant(run, call, above)
+        if tool.asyncio_only and not isinstance(run.loop, AsyncioRuntime):
             self._conclude(_NEEDS_ASYNCIO)
-        elif self.claims or self.needs:
-            notify(GATE.request(self, run.now()))
         else:
-            self.status = GRANTED
-            self._look()
+            self.grant.ask(self._decided)
 
-    def notice(self) -> None:
-        self._run.runtime.call(self._look)
-
-    def _look(self) -> None:
-        run = self._run
-        if self._scope is not None or self._over:
-            if self.noticed is not None:
-                self.noticed.set()
-            return
-        if self.status == GRANTED:
-            self._scope = run.runtime.scope()
-            self.task = run.runtime.spawn(self._work, run.context.copy())
-        elif self.refusal is not None:
-            self._conclude(self.refusal)
-        elif self.alarm != NEVER:
-            run.timers.at(self.alarm, self._poke)
-
-    def _poke(self) -> None:
-        now = self._run.now()
-        if self.status == WAITING and self.alarm <= now:
-            notify(GATE.poke(self, now))
+    def _decided(self, refusal: Error | None) -> None:
+        share = self.call.share
+        if refusal is not None:
+            self._conclude(refusal)
+        elif share is not None and self.grant.remote is None and not share.lead():
+            self._conclude(FOLLOWING)
+        else:
+            loop = self.run.loop
+            self._scope = loop.scope()
+            self._task = loop.spawn(self._work, self.run.context.copy())
 
     def stop(self, reason: Error) -> None:
-        if self._over:
+        """End the attempt as soon as can be."""
+        if self.over:
             return
         self.stopped = self.stopped or reason
         if self._scope is None:
             self._conclude(reason)
             return
-        if self.task is not None and not self._entered:
+        if self._task is not None and not self._entered:
             # A loop that shuts down cancels tasks before their first line, which reports nothing.
-            self.task.add_done_callback(lambda _: None if self._entered else self._conclude(reason))
+            self._task.add_done_callback(lambda _: None if self.over else self._conclude(reason))
         self._scope.cancel()
         # Again in a while, for a tool that swallows the cancellation and carries on.
-        self._run.timers.at(self._run.now() + PATIENCE, partial(self.stop, reason))
+        self.run.timers.at(self.run.now() + STOP_GRACE, partial(self.stop, reason))
 
     async def _work(self) -> None:
-        run, job = self._run, self.job
-        tool = job.tool
+        run, call, tool = self.run, self.call, self.tool
         self._entered = True
-        CURRENT.set(self)
+        LINEAGE.set((ref(self), *run.lineage))
         value, failure = _NOTHING, None
-        assert self._scope is not None and job.arguments is not None
         try:
-            if run.host.coordinator is not None or job.writes:
-                await self._prepare()
+            if self.grant.remote is not None:
+                await self._take_lease()
+            if call.job.writes and self.stopped is None and run.writer.note_intent(call):
+                await self._record_intent()
             if self.stopped is None:
+                assert self._scope is not None
                 with self._scope:
                     arguments = self._begin()
-                    if tool.is_async:
+                    if run.engine.middleware:
+                        call_tool = partial(self._call_tool, arguments)
+                        request = request_for(run.info, call)
+                        value = await through(run.engine.middleware, request, call_tool)
+                    elif tool.is_async:
                         value = await tool.run(**arguments)
                     else:
                         value = await self._in_thread(arguments)
         except GeneratorExit:
             raise
-        except BaseException as error:  # even `SystemExit` is to harm only this call
+        except BaseException as error:  # even a tool's own `sys.exit` is to harm only its call
             failure = error
-        self._over = True
-        if self._lease is not None and not self._lease.valid:
-            self.stopped = self.stopped or LOST
+        self.over = True
         try:
-            if value is _NOTHING:
-                await self._failed(failure)
-            else:
-                self._succeeded(value)
-                if job.writes or run.keyed:
-                    await self._record()
-                self._conclude(None)
+            if self.grant.lease is not None and self.grant.lost:
+                self.stopped = self.stopped or LOST
+            ended, retry_in = self._failed(failure) if value is _NOTHING else self._returned(value)
+            if (call.job.writes or run.keyed) and retry_in is None:
+                await self._record_result()
+            self._conclude(ended, retry_in)
         except Exception as error:
-            unhandled = run.mishap(job, error)
-            if self in job.live:
+            unhandled = run.mishandled(call, error)
+            if self in call.live:
                 self._conclude(unhandled)
 
-    def _succeeded(self, value: Any) -> None:
-        run, job = self._run, self.job
-        if self.stopped is LOST:
-            job.outcome = run.result_of(job, LOST)
-        elif job.outcome is None:
-            try:
-                text, media = dump_value(value)
-                job.outcome = run.result_of(job, None, value, text, media)
-            except Exception as error:
-                cause = run.clean(as_tool_error(error).message)
-                message = f"It ran, but its value cannot be sent as JSON: {cause}"
-                advice = "Do not call it again: it took effect." if job.writes else None
-                job.outcome = run.result_of(job, Error("tool_error", message, False, advice))
-        if self.needs or self._lease:
-            self._report(healthy=True)
-        if len(job.live) > 1:
-            for other in job.live:
-                other.stop(_SUPERSEDED)
-
-    async def _prepare(self) -> None:
-        """Take the lease, then record the intent. Neither counts against the tool's timeout."""
-        run, job = self._run, self.job
-        if run.host.coordinator is not None and any(self._remote) and self.stopped is None:
+    async def _take_lease(self) -> None:
+        """Neither this wait nor that for the journal counts against the tool's timeout."""
+        loop, share = self.run.loop, self.call.share
+        if self.stopped is None:
             assert self._scope is not None
-            leases, above = [], self.parent
-            while above is not None:
-                leases += [above._lease] if above._lease and not above._over else []
-                above = above.parent
-            lost = partial(run.runtime.call, partial(self.stop, LOST))
             with self._scope:
-                self._lease = await take_lease(run, self, *self._remote, leases, lost)
-            self._scope = run.runtime.scope()
-        if job.writes and not job.intended and self.stopped is None:
-            await run.ledger.intend(job)
-        if self._lease is not None and not self._lease.valid:
+                await self.grant.take_lease(partial(loop.call, partial(self.stop, LOST)))
+            self._scope = loop.scope()
+        if self.stopped is None and self.grant.lost:
+            self.stopped = LOST
+        if self.stopped is None and share is not None and not share.lead():
+            self.stopped = FOLLOWING
+
+    async def _record_intent(self) -> None:
+        if not await self.run.unless_hurried(self.run.writer.save):
+            self.stopped = self.stopped or _NO_INTENT
+        elif self.grant.lost:
             self.stopped = self.stopped or LOST
 
     def _begin(self) -> dict[str, Any]:
-        run, job = self._run, self.job
-        tool = job.tool
+        """Count the attempt as started, and return the tool's arguments."""
+        run, call, tool, grant = self.run, self.call, self.tool, self.grant
+        job = call.job
         self.began = now = run.now()
-        job.attempts += 1
-        if self.needs or self.waited:
-            self._stamp(now)
-            self._note_waits()
-        if self._lease is not None and tool.is_async:
-            self._lease.begin()
-        if job.started is None:
-            job.started = now
-            if run.observed:
-                run.on_start(job)
+        call.attempts += 1
+        if grant.request is not None:
+            grant.note_waits()
+        if tool.is_async and (job.needs or grant.lease is not None):
+            grant.begin(now)
+        if call.started is None:
+            call.started = now
+            if run.emit is not None:
+                run.announce("started", call)
             if tool.hedge is not None:
                 run.timers.at(now + tool.hedge, self._hedge)
-        if run.trace is not None:
-            run.trace.enter(job)
+        if run.observer is not None:
+            run.observer.entered(call, not run.closed)
         if tool.timeout is not None:
             late = Error("timeout", f"It did not finish within {tool.timeout:g} s.", True)
             run.timers.at(now + tool.timeout, partial(self.stop, late))
         assert job.arguments is not None
         arguments = job.arguments
         # A tool may change what it is given, which its record and its next attempt must not see.
-        if job.writes:
+        if job.writes or call.decision is not None:
             arguments = job.copy_arguments()
-        elif job.attempts > 1:
+        elif call.attempts > 1:
             arguments = tool.signature.validate(job.given)
         if tool.signature.context is not None:
-            return arguments | {tool.signature.context: self._context()}
+            context = context_for(run, call, None if grant.lease is None else grant.lease.token)
+            return arguments | {tool.signature.context: context}
         return arguments
 
-    def _context(self) -> Context:
-        run, job = self._run, self.job
-        return Context(
-            caller=run.caller,
-            deps=run.deps,
-            batch_id=run.id,
-            call_id=job.call.id,
-            position=job.position,
-            item=job.item,
-            attempt=job.attempts,
-            idempotency_key=digest([run.id, job.place])[:32],
-            fencing_token=self._lease.token if self._lease else None,
-        )
-
-    def _stamp(self, now: float) -> None:
-        for start in self.starts:
-            start.time = now
-
-    def _note_waits(self) -> None:
-        waited, self.waited = self.waited, None
-        for cause, seconds in (waited or {}).items():
-            self.job.note_wait(cause, seconds)
-
     def _hedge(self) -> None:
-        if not self._over and self.stopped is None and not self._run.aborted:
-            self._run.attempt(self.job)
+        if not self.over and self.stopped is None:
+            self.run.attempt(self.call)
+
+    def _call_tool(self, arguments: dict[str, Any]) -> Awaitable[Any]:
+        return self.tool.run(**arguments) if self.tool.is_async else self._in_thread(arguments)
 
     async def _in_thread(self, arguments: dict[str, Any]) -> Any:
-        tool = self.job.tool
+        tool = self.tool
 
         def work() -> Any:
-            if self.starts:  # a thread may begin well after it was asked for
-                self._stamp(self._run.now())
-            if self._lease is not None:
-                self._lease.begin()
+            self.grant.begin(self.run.now())  # a thread may begin well after it was asked for
             return tool.run(**arguments)
 
-        lender = self._thread_lender() if tool.thread and self.parent else None
+        lender = self._thread_lender() if tool.thread and self.run.lineage else None
         if lender is None:
-            self._thread = ThreadCall(work)
-            value = await self._thread.run(self._run.runtime, tool.thread)
+            self.thread = self.grant.thread = ThreadCall(work)
+            value = await self.thread.run(self.run.loop, tool.thread)
         elif lender.thread == threading.get_ident():
             value = work()  # the pinned thread is waiting for this batch, and runs its loop
         else:
@@ -283,90 +229,105 @@ class Attempt(GateRequest):
         return await value if inspect.isawaitable(value) else value
 
     def _thread_lender(self) -> ThreadCall | None:
-        above = self.parent
-        while above is not None:
-            if above.job.tool.thread is self.job.tool.thread and above.status == GRANTED:
-                return above._thread
-            above = above.parent
+        """The call that occupies this tool's pinned thread, if the batch was started inside it."""
+        for above in ancestors(self.run):
+            if above.tool.thread is self.tool.thread and above.thread and not above.grant.released:
+                return above.thread
         return None
 
-    async def _failed(self, failure: BaseException | None) -> None:
-        run, job = self._run, self.job
-        if self._thread is not None and self._thread.leave(self._thread_ended):
-            job.threads += 1
-            self._left_running = True
-        elif self._thread is not None and self._thread.thread is None:
-            job.attempts -= 1
+    def _returned(self, value: Any) -> tuple[None, None]:
+        run, call = self.run, self.call
+        if self.stopped is LOST:
+            call.outcome = run.result_of(call, LOST)
+        elif call.outcome is None:
+            call.outcome = result_with(run, call, value)
+        if self.grant.lease is not None or (self.grant.request and self.grant.request.needs):
+            self._report(True, None)
+        if len(call.live) > 1:
+            for other in call.live:
+                other.stop(_SUPERSEDED)
+        return None, None
+
+    def _failed(self, failure: BaseException | None) -> tuple[Error, float | None]:
+        """Returns the error, and the seconds until the next attempt if there is to be one."""
+        run, call = self.run, self.call
+        if self.thread is not None and self.thread.leave(self._thread_ended):
+            call.threads += 1
+        elif self.thread is not None and self.thread.thread is None:
+            call.attempts -= 1
             self.began = None
-        if isinstance(failure, KeyboardInterrupt):
-            run.fail(failure)
-        raised = None if isinstance(failure, run.runtime.cancelled) else failure
-        failed = failure_of(job, self.stopped, raised, self.began is not None, run.clean)
-        if self.began is not None and (self.stopped is None or self.stopped.code == "timeout"):
-            self._retry_after = failed.retry_after
-            self._report(healthy=not failed.transient or failed.retry_after is not None)
-        if len(job.live) == 1 and job.outcome is None:
-            if not run.aborted and (retry_in := failed.retry_in(job)) is not None:
-                self._conclude(failed.error, retry_in)
-                return
-            job.outcome = run.result_of(job, job.unknown or failed.error)
-            if job.writes or run.keyed:
-                await self._record()
-        self._conclude(failed.error)
+        if self.stopped is FOLLOWING:
+            return FOLLOWING, None
+        if isinstance(failure, Paused) and self.stopped is None:
+            call.paused = True
+            return PAUSED, None
+        raised = None if isinstance(failure, run.loop.cancelled) else failure
+        if raised is not None and raised_by_signal(raised):
+            run.fail(raised)
+            self.stopped = self.stopped or run.aborted
+        began = self.began is not None
+        failed = failure_of(call.job, self.stopped, raised, began, run.info.secrets.scrub)
+        if failed.unknown:
+            call.unknown = failed.error
+        if began and (self.stopped is None or self.stopped.code == "timeout"):
+            self._report(not failed.transient or failed.retry_after is not None, failed.retry_after)
+        if len(call.live) == 1 and call.outcome is None:
+            if not call.stopped and (delay := failed.retry_in(call.job, call.attempts)) is not None:
+                return failed.error, delay
+            call.outcome = run.result_of(call, call.unknown or failed.error)
+        return failed.error, None
 
-    def _report(self, *, healthy: bool) -> None:
+    def _report(self, healthy: bool, retry_after: float | None) -> None:
         assert self.began is not None
-        tool, now = self.job.tool, self._run.now()
-        self._healthy = healthy
         if healthy:
-            seconds = now - self.began
+            tool, seconds = self.tool, self.run.now() - self.began
             tool.latency += (seconds - tool.latency) / 8 if tool.latency else seconds
-        if tool.needs:
-            GATE.report(self, now, healthy, self._retry_after)
+        self.grant.report(healthy, retry_after)
 
-    async def _record(self) -> None:
-        if len(self.job.live) == 1:
-            self.job.result = self.job.outcome
-            with suppress(self._run.runtime.cancelled):  # the loop is shutting down
-                await self._run.ledger.record(self.job)
+    async def _record_result(self) -> None:
+        """Store the result before anything that depends on it starts."""
+        run, call = self.run, self.call
+        if len(call.live) == 1 and call.outcome is not None:
+            run.writer.note_result(call, call.outcome, run.aborted is not None)
+            if call.nested and call.outcome.ok:
+                run.writer.note_nested(call, call.outcome, list(call.nested))
+            # If this fails, the model still needs the result, and the next save tries again.
+            with suppress(run.loop.cancelled):  # the loop is shutting down
+                await run.unless_hurried(run.writer.save)
 
     def _conclude(self, error: Error | None, retry_in: float | None = None) -> None:
-        """Hand the job back to its batch, and the ticket back to the gate."""
-        run, job = self._run, self.job
-        self._over = True
-        self.task = None
-        job.live = () if len(job.live) == 1 else [one for one in job.live if one is not self]
-        if job.writes:
-            self._invalidate()
-        if self._left_running:
-            notify(GATE.abandon(self, run.now()))
-            if self._lease is not None:
-                self._lease.abandon()
-        elif not self.slots:
-            self._release()
-        if self.waited:
-            self._note_waits()
-        if not job.live:
-            run.attempted(job, error, retry_in)
-        # A slot is given back last, so that the calls this one has freed can compete for it.
-        if self.slots and not self._left_running:
-            self._release()
-
-    def _invalidate(self) -> None:
-        if (cache := self._run.host._cache) is not None and self.began is not None:
-            cache.invalidate(self.job.keys)
-
-    def _release(self) -> None:
-        run = self._run
-        if self._lease is not None:
-            self._lease.release(self._retry_after, self._healthy)
-        if self.claims or self.needs:
-            notify(GATE.release(self, run.now()))
+        """Hand the call back to its batch, and what the attempt holds back to the gate."""
+        run, call, grant = self.run, self.call, self.grant
+        self.over = True
+        self._task = None
+        call.live = () if len(call.live) == 1 else [one for one in call.live if one is not self]
+        if self.began is None:
+            grant.refund()
         else:
-            self.status = ENDED
+            run.engine.shared.cache.invalidate(call.job.keys)
+        left_running = self.thread is not None and self.thread.abandoned
+        has_slots = grant.has_slots
+        if left_running:
+            grant.abandon()
+        elif not has_slots:
+            grant.release()
+        if self.began is None:
+            grant.note_waits()
+        if not call.live:
+            run.attempted(call, error, retry_in)
+        # A slot is given back last, so that the calls this one has freed can compete for it.
+        if has_slots and not left_running:
+            grant.release()
 
     def _thread_ended(self) -> None:
-        """Runs in the thread, because the batch and even its loop may be gone."""
-        self._invalidate()
-        self._release()
-        self._run.runtime.call(partial(self._run.thread_ended, self.job))
+        """Runs in the abandoned thread, because the batch and even its loop may be gone."""
+        self.run.engine.shared.cache.invalidate(self.call.job.keys)
+        self.grant.release()
+        self.run.loop.call(self._thread_gone)
+
+    def _thread_gone(self) -> None:
+        run, call = self.run, self.call
+        call.threads -= 1
+        if call.step.answered and not call.threads and run.results is None:
+            run.scheduler.release(call.step)
+            run.pump()

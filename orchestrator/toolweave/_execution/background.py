@@ -1,53 +1,82 @@
 """A batch's tasks other than tools: reading its stream, asking for approval, saving its record."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from contextvars import Context
 
-from .._loop.backend import Scope
-
-if TYPE_CHECKING:
-    from .run import Run
+from .._loop.backend import Runtime
 
 
-class Chores:
-    """The batch does not end while it has any."""
+class BackgroundTask:
+    """One such task. `cancel` works even before its first line has run."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._tasks: dict[Scope, object] = {}
+    def __init__(self, loop: Runtime) -> None:
+        self.scope = loop.scope()
+        self.cancelled = False
+        self.task: object = None  # asyncio keeps only a weak reference
+
+    def cancel(self) -> None:
+        """End the task's work. What was to follow it still does."""
+        self.cancelled = True
+        self.scope.cancel()
+
+
+class Background:
+    """The batch does not end while it has any of these.
+
+    Args:
+        loop: Where they run.
+        context: Each gets a copy of these context variables.
+        failed: Told of what one raised, or None if the loop itself cancelled it.
+        ended: Called as each ends.
+    """
+
+    def __init__(
+        self,
+        loop: Runtime,
+        context: Context,
+        failed: Callable[[BaseException | None], None],
+        ended: Callable[[], None],
+    ) -> None:
+        self._loop, self._context = loop, context
+        self._failed, self._ended = failed, ended
+        self._tasks: dict[BackgroundTask, None] = {}
 
     def __len__(self) -> int:
         return len(self._tasks)
 
     def cancel(self) -> None:
-        for scope in list(self._tasks):
-            scope.cancel()
+        """Cancel all that have been started so far."""
+        for one in list(self._tasks):
+            one.cancel()
 
-    def start(self, work: Callable[[], Awaitable[None]], then: Callable[[], None] | None) -> None:
-        run, tasks = self._run, self._tasks
-        scope, aborted = run.runtime.scope(), run.aborted
+    def start(
+        self, work: Callable[[], Awaitable[None]], then: Callable[[], None] | None = None
+    ) -> BackgroundTask:
+        """Run `work` in a task, and `then` however that ends."""
+        own = BackgroundTask(self._loop)
 
-        def end() -> None:
-            if tasks.pop(scope, scope) is not scope:
+        def end(_: object = None) -> None:
+            if own in self._tasks:
+                del self._tasks[own]
                 if then is not None:
                     then()
-                run.pump()
+                self._ended()
 
         async def body() -> None:
             try:
-                with scope:
-                    if run.aborted is aborted:  # else it was cancelled before it began
+                with own.scope:
+                    if not own.cancelled:
                         await work()
             except GeneratorExit:
                 raise
-            except run.runtime.cancelled:
-                run.fail(None)
+            except self._loop.cancelled:
+                self._failed(None)
             except BaseException as error:
-                run.fail(error)
+                self._failed(error)
             end()
 
-        tasks[scope] = None
-        # Under an eager task factory it may be over already.
-        if (task := run.runtime.spawn(body, run.context.copy())) and scope in tasks:
-            tasks[scope] = task
-            task.add_done_callback(lambda _: end())  # if it is cancelled before its first line
+        self._tasks[own] = None
+        own.task = task = self._loop.spawn(body, self._context.copy())
+        if task is not None:
+            task.add_done_callback(end)  # in case it is cancelled before its first line
+        return own

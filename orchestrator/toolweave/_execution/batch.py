@@ -1,34 +1,50 @@
-"""A batch that its host watches, and can cancel, while it runs."""
+"""A batch that the application watches, and can cancel, while it runs."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from .._base.calls import Results
+from .._base.results import Results
 from .._loop.backend import Signal
-from .feed import Calls, feed, outcome, stop
-from .run import CANCELLED, Run
+from .lifetime import CANCELLED, Lifetime
 
 
 class Batch:
-    """Starts on `async with`. Iterating gives an `Event` as each call starts and finishes.
+    """A running batch, from `Orchestrator.start`. It starts on `async with`.
 
-    Leaving the block waits for the batch. Leaving it by an exception cancels the batch first.
+    Iterating gives an `Event` as each call starts, reports progress and finishes. Leaving the block
+    waits for the batch. Leaving it by an exception cancels the batch first.
+
+    Example:
+        ```python
+        async with orchestrator.start(calls) as batch:
+            async for event in batch:
+                print(event.kind, event.name)
+        print(batch.results)
+        ```
     """
 
-    def __init__(self, make_run: Callable[[], Run], calls: Calls) -> None:
+    def __init__(
+        self, make_run: Callable[[], Any], begin: Callable[[Any], Awaitable[None] | None]
+    ) -> None:
         self._make_run = make_run
-        self._calls = calls
+        self._begin = begin
         self._events: deque[Any] = deque()
         self._arrived: Signal | None = None
-        self._started: Run | None = None
+        self._started: Lifetime | None = None
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> Lifetime:
         if self._started is None:
-            raise RuntimeError("a batch starts with `async with orchestrator.start(calls)`")
+            raise RuntimeError("the batch has not started; enter it with `async with`")
         return self._started
+
+    @property
+    def id(self) -> str:
+        """Names the batch to `resume`, in the journal and in traces."""
+        return self._run.info.id
 
     @property
     def results(self) -> Results:
@@ -37,9 +53,19 @@ class Batch:
             raise RuntimeError("the batch is still running; leave the `async with` block first")
         return self._run.results
 
-    def cancel(self) -> None:
-        """Stop the calls that run, and start no others. May be called from any thread."""
-        self._run.runtime.call(lambda: self._run.abort(CANCELLED))
+    def cancel(self, position: int | None = None) -> None:
+        """Stop the calls that run, and start no others. May be called from any thread.
+
+        Args:
+            position: Cancel only this call, and skip those that depend on it.
+        """
+        run = self._run
+        if position is None:
+            run.loop.call(partial(run.abort, CANCELLED))
+        elif type(position) is not int or position < 1:
+            raise ValueError(f"cancel takes a call's position, from 1, not {position!r}")
+        else:
+            run.loop.call(partial(run.cancel_call, position))
 
     def emit(self, event: object) -> None:
         """Put an event of your own among the batch's, such as text from the model."""
@@ -51,23 +77,27 @@ class Batch:
     async def __aenter__(self) -> Self:
         if self._started is not None:
             raise RuntimeError("a batch runs once")
-        self._started = self._make_run()
-        self._run.emit = self.emit
-        feed(self._run, self._calls)
+        self._started = run = self._make_run()
+        run.emit = self.emit
+        if (opening := self._begin(run)) is not None:
+            await opening
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        await (outcome(self._run) if error is None else stop(self._run))
+        await (self._run.outcome() if error is None else self._run.stop())
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         while not self._events:
-            if self._run.results is not None:
+            if self._is_quiet():
                 raise StopAsyncIteration
-            self._arrived = self._run.runtime.signal()
+            self._arrived = self._run.loop.signal()
             await self._arrived.wait()
         return self._events.popleft()
+
+    def _is_quiet(self) -> bool:
+        return self._run.results is not None

@@ -1,109 +1,135 @@
-"""Lets identical reads share one execution, and keeps their values for a time."""
+"""An orchestrator's reads in flight and the values that it keeps. `sharing` puts calls into it."""
 
-import json
+import os
+import pickle
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .._base.calls import Result
-from .._base.context import identity_of
-from .._planning.job import Job
+from .._scheduling.bucket import NEVER
 from .._scheduling.claim_table import ClaimTable
-from .._scheduling.claims import USE, WRITE, Claim
-from .._scheduling.limit import NEVER
-
-if TYPE_CHECKING:
-    from .run import Run
+from .._scheduling.claims import READ, USE, Claim
 
 _MAX_ENTRIES = 10_000
 _MAX_SIZE = 64_000_000
 
+Member = Callable[[], None]
+"""A call in a flight. Calling it, from any thread, tells the call to look at the flight again."""
+
 
 @dataclass(slots=True, eq=False)
 class Flight:
-    """One execution. The job that has it as its `flight` runs, and the followers wait."""
+    """One execution that identical calls share.
+
+    Attributes:
+        deps: Gives the `deps` that it ran with, or None once they are gone.
+        members: The calls that want its value, oldest first.
+        leader: The member that runs the tool. There is none until one has passed its limits.
+        contenders: The members that wait at their limits to become the leader.
+        result: The leader's result, without its value.
+        copy_value: Gives a new copy of that value.
+    """
 
     key: Hashable
     order: int
-    followers: "deque[tuple[Run, Job]]" = field(default_factory=deque)
+    deps: Callable[[], Any]
+    members: dict[Member, None] = field(default_factory=dict)
+    leader: Member | None = None
+    contenders: list[Member] = field(default_factory=list)
     result: Result | None = None
+    copy_value: Callable[[], Any] | None = None
     expires: float = NEVER
     size: int = 0
 
 
-class Flights:
-    """An orchestrator's reads in flight and their kept values, oldest first."""
+class ResultCache:
+    """Flights by what they read, oldest first. Any thread may call it."""
 
     def __init__(self) -> None:
+        self.clear()
+        _caches.add(self)
+
+    def clear(self) -> None:
+        """Forget everything, as a forked child must: its parent's leaders will never report."""
         self._lock = threading.Lock()
         self._flights: OrderedDict[Hashable, Flight] = OrderedDict()
         self._table: ClaimTable[Flight] = ClaimTable()
         self._count = count()
         self._size = 0
 
-    def join(self, run: "Run", job: Job) -> bool:
-        """Returns True if the job is to run. Otherwise it is, or will be, answered from here."""
-        key = _key(run, job)
+    def join(
+        self, member: Member, key: Hashable, claims: Sequence[Claim], deps: Any, now: float
+    ) -> Flight:
+        """The flight of the calls with this key and this very `deps` object."""
+        key = key, id(deps)
         with self._lock:
             flight = self._flights.get(key)
-            if flight is None or flight.expires <= run.now():
+            if flight is None or flight.expires <= now or flight.deps() is not deps:
                 if flight is not None:
                     self._drop(flight)
-                job.flight = flight = self._flights[key] = Flight(key, next(self._count))
-                self._table.add(flight.order, flight, [one for one in job.keys if one[1] != USE])
-                return True
-            if flight.result is None:
-                flight.followers.append((run, job))
-                return False
-        _answer(run, job, flight.result)
-        return False
+                flight = self._flights[key] = Flight(key, next(self._count), _refer_to(deps))
+                self._table.add(flight.order, flight, [one for one in claims if one[1] != USE])
+            flight.members[member] = None
+        return flight
 
-    def land(self, run: "Run", job: Job) -> None:
-        """The job that led a flight has its result."""
-        flight, job.flight, now = job.flight, None, run.now()
-        assert flight is not None and job.tool.cache is not None
-        # A call that was cut short says nothing about the others, so the next of them runs.
-        kept = _copy(job.result) if job.attempts and run.aborted is None else None
+    def lead(self, flight: Flight, member: Member) -> bool:
+        """The member has passed its limits. Returns whether it is the one to run the tool."""
         with self._lock:
-            followers = flight.followers
-            while followers and followers[0][1].answered:
-                followers.popleft()
-            heir = followers.popleft() if followers and kept is None else None
-            if heir is None:
-                flight.followers = deque()
-                self._keep(flight, kept, now, job.tool.cache.seconds)
-        if heir is not None:
-            heir[0].runtime.call(partial(self._lead, *heir, flight))
-        elif kept is not None:
-            for other, follower in followers:
-                other.runtime.call(partial(_answer, other, follower, kept))
+            if flight.leader is not None:
+                return flight.leader is member
+            flight.leader = member
+            others, flight.contenders = flight.contenders, []
+        for other in others:
+            other()
+        return True
+
+    def leave(
+        self, flight: Flight, member: Member, result: Result | None, now: float, seconds: float
+    ) -> None:
+        """The member has its answer. If it led, `result` is what the others may have, or None."""
+        with self._lock:
+            del flight.members[member]
+            led = flight.leader is member
+            wanted = led and (bool(flight.members) or (seconds > 0 and bool(result and result.ok)))
+        copy_value = _copier(result.value) if wanted and result is not None else None
+        with self._lock:
+            if copy_value is not None and result is not None:
+                flight.copy_value, flight.result = copy_value, replace(result, value=None)
+                flight.leader = _landed
+                self._keep(flight, now, seconds)
+            elif led:
+                flight.leader = None
+            if flight.result is None and not flight.members:
+                self._drop(flight)
+            waiting = list(flight.members) if led else []
+        for other in waiting:
+            # A call that was cut short says nothing about the others, so the next of them runs.
+            if flight.result is None and flight.leader is not None:
+                break
+            other()
 
     def invalidate(self, claims: Sequence[Claim]) -> None:
-        """A write has ended. Reads that began before it are neither kept nor joined."""
-        with self._lock:
-            for flight in set(self._table.opposing([one for one in claims if one[1] == WRITE])):
-                self._drop(flight)
+        """A call that changes things has ended. Reads that began before are not kept or joined."""
+        if self._flights:
+            with self._lock:
+                for flight in set(self._table.opposing([one for one in claims if one[1] != READ])):
+                    self._drop(flight)
 
-    def _lead(self, run: "Run", job: Job, flight: Flight) -> None:
-        job.flight = flight
-        if job.answered:
-            self.land(run, job)
-        else:
-            run.attempt(job)
-
-    def _keep(self, flight: Flight, result: Result | None, now: float, seconds: float) -> None:
-        if self._flights.get(flight.key) is not flight:
-            pass  # a write ended meanwhile
-        elif result is None or not result.ok or not seconds:
+    def _keep(self, flight: Flight, now: float, seconds: float) -> None:
+        assert flight.result is not None
+        if not flight.result.ok or not seconds:
             self._drop(flight)
-        else:
-            flight.result, flight.expires = result, now + seconds
-            flight.size = len(result.json) + sum(len(one.data) for one in result.media)
+        elif self._flights.get(flight.key) is flight:  # else a write has ended meanwhile
+            flight.expires = now + seconds
+            flight.size = len(flight.result.json) + sum(len(m.data) for m in flight.result.media)
             self._size += flight.size
         while self._flights and self._stale(oldest := next(iter(self._flights.values())), now):
             self._drop(oldest)
@@ -112,33 +138,40 @@ class Flights:
         return oldest.expires <= now or len(self._flights) > _MAX_ENTRIES or self._size > _MAX_SIZE
 
     def _drop(self, flight: Flight) -> None:
-        del self._flights[flight.key]
-        self._table.remove(flight.order)
-        self._size -= flight.size
+        if self._flights.get(flight.key) is flight:
+            del self._flights[flight.key]
+            self._table.remove(flight.order)
+            self._size -= flight.size
 
 
-def _key(run: "Run", job: Job) -> Hashable:
-    assert job.tool.cache is not None
-    owner: Hashable = None
-    if not job.tool.cache.shared:
-        # With deps and no caller, nothing says whose request this is.
-        anonymous = run.caller is None and run.deps is not None
-        owner = (None, run.id) if anonymous else (identity_of(run.caller),)
-    # Decimals may differ past the digits that their floats show.
-    arguments = json.dumps(job.given, sort_keys=True), job.tool.signature.keeps_digits and job.text
-    return job.tool, owner, tuple(job.keys), arguments
+def _landed() -> None:
+    """Stands for a leader that has finished, so that a kept value does not keep its batch."""
 
 
-def _answer(run: "Run", job: Job, shared: Result) -> None:
-    if not job.answered:
-        value = deepcopy(shared.value)
-        job.outcome = run.result_of(job, shared.error, value, shared.json, shared.media)
-        job.outcome.timestamp = shared.timestamp
-        run.attempted(job, None, None)
-
-
-def _copy(result: Result | None) -> Result | None:
+def _refer_to(deps: Any) -> Callable[[], Any]:
+    """A kept value should not keep a request's session alive, where Python lets it not."""
     try:
-        return result and replace(result, value=deepcopy(result.value))
-    except Exception:  # what cannot be copied cannot be shared
-        return None
+        return weakref.ref(deps)
+    except TypeError:
+        return lambda: deps
+
+
+def _copier(value: Any) -> Callable[[], Any] | None:
+    """A source of copies of the value as it is now. What cannot be copied cannot be shared."""
+    with suppress(Exception):  # many times faster than `deepcopy`, but not for local classes
+        return partial(pickle.loads, pickle.dumps(value))
+    with suppress(Exception):
+        return partial(deepcopy, deepcopy(value))
+    return None
+
+
+_caches: weakref.WeakSet[ResultCache] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for cache in _caches:
+        cache.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

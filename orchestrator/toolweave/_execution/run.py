@@ -1,416 +1,347 @@
 """Drives one batch: carries out the scheduler's commands and reports back what came of them.
 
-Nothing here waits. A call has a task only while it runs, so a waiting call costs no more than its
-`Job`, and each event is followed by one `pump` that does all it has made possible.
+Nothing here waits. A call has a task only while it runs, and each event is followed by one `pump`
+that does all that the event has made possible.
 """
 
 import logging
-import os
-import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import copy_context
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._base.calls import Call, Error, Event, Media, Request, Result, Results
-from .._base.errors import as_tool_error, mask
-from .._base.log import logger
+from .._base.calls import Call, Error, Result, gather_items
 from .._base.options import RunOptions
-from .._journal.writer import Ledger
-from .._loop.backend import current_runtime
-from .._loop.timers import Timers
-from .._planning.edges import rank_by_chain
+from .._base.requests import Decisions
+from .._permissions.approval import PAUSED
 from .._planning.job import Job
-from .._planning.planner import Planner, untrusted_in
-from .._planning.redaction import Secrets
-from .._scheduling.gate import PATIENCE
-from .._scheduling.scheduler import ASK, BIND, NARROW, SETTLE, START, Scheduler
-from .._telemetry.observer import Trace, trace_for
-from . import admission
-from .attempt import CURRENT, Attempt
-from .background import Chores
+from .._scheduling.gate import STOP_GRACE
+from .._scheduling.priority import rank_by_chain
+from .._scheduling.scheduler import ASK, BIND, ITEM_SPACE, NARROW, SETTLE, START, Step
+from . import admission, asking, nested, storing
+from .attempt import FOLLOWING, Attempt, ancestors
+from .call_state import CallState
+from .engine import Engine, FinishedBatch
+from .sharing import CallShare
+from .state import RunState
 
-if TYPE_CHECKING:
-    from .._orchestrator import Orchestrator
-    from .cache import Flights
-
-CANCELLED = Error("cancelled", "The batch was cancelled.", True)
-_UNPAUSABLE = Error(
-    "denied", "Not run: the request for approval could not be recorded.", True, "Try again later."
-)
+_WITHDRAWN = Error("cancelled", "The application cancelled this call.", False, "Do not repeat it.")
 
 
-class Run:
-    """Defaults live on the class, and parts are made on first use: most batches need few.
+class Run(RunState):
+    """One run of a batch whose calls execute in this process.
 
     Attributes:
-        keyed: Results are recorded as they come, for a later run to take up.
-        observed: Something wants to hear when calls start and finish.
-        aborted: What the calls that had not finished were told.
-        failure: What the host is to raise once the batch has ended.
+        on_result: Called with each call's result as it comes, but not with an item's.
     """
 
-    keyed = False
-    observed = False
-    trace: Trace | None = None
-    aborted: Error | None = None
-    failure: BaseException | None = None
-    results: Results | None = None
-    emit: Callable[[object], None] | None = None
-    _closed = False
-    _saving = False
+    on_result: Callable[[Result], None] | None = None
     _ranked = False
+    _saving = False
     _pumping = False
-    pending: list[Request] | None = None
-    _ledger: Ledger | None = None
-    _chores: Chores | None = None
 
-    def __init__(self, host: "Orchestrator", options: RunOptions) -> None:
-        self.host = host
-        self.options = options
-        self.caller = options.get("caller")
-        self.deps = options.get("deps")
-        self.id = os.urandom(16).hex()
-        self.runtime = runtime = current_runtime()
-        self.now = runtime.now
-        self.began = self.now()
-        self.done = runtime.signal()
-        self.context = copy_context()
-        self.parent = CURRENT.get()
-        self.scheduler = Scheduler(rekeys=host._names_files)
-        self.planner = Planner(host, self.caller, self.deps, host._offered_names(options))
-        self._ready: list[Job] = []
+    def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
+        RunState.__init__(self, engine, options, batch_id)
+        self._arrived: list[CallState] = []
+        self._ready: list[CallState] = []
 
     def begin(self) -> None:
-        self.trace = trace_for(self)
-        self.observed = self.trace is not None or self.emit is not None
-        if (seconds := self.options.get("timeout")) is not None:
-            late = Error("timeout", f"The batch did not finish within {seconds:g} s.", True)
-            if seconds > 0:
-                self.timers.at(self.began + seconds, partial(self.abort, late))
-            else:
-                self.aborted = late
+        RunState.begin(self)
+        if self.observer is not None and self.observer.recording:
+            self.scheduler.left = []
 
-    @cached_property
-    def timers(self) -> Timers:
-        return Timers(self.runtime)
-
-    @cached_property
-    def secrets(self) -> Secrets:
-        return Secrets()
-
-    @property
-    def ledger(self) -> Ledger:
-        if self._ledger is None:
-            self._ledger = Ledger(self)
-        return self._ledger
-
-    def add_all(self, calls: Sequence[Call], cut: Error | None = None) -> None:
-        """The whole batch. With `cut`, its turn did not end normally."""
-        jobs = self.planner.whole(calls)
-        self.scheduler.close(cut)
-        self._closed = True
-        self._drain(jobs)
-
-    def add(self, call: Call) -> None:
-        """The next call of a stream."""
-        job = self.planner.next(call)
-        job.since = self.now() - self.began
-        self._drain([job])
-
-    def close(self, cut: Error | None) -> None:
-        """The stream has ended."""
-        self.scheduler.close(cut)
-        self._closed = True
+    def add(self, calls: Sequence[Call]) -> None:
+        if self.engine.config.has_secrets and not self.calls:
+            self.writer.postpone_audit()
+        self.track(self.planner.add(calls), self.now() - self.began)
         self.pump()
+
+    def close(self, calls: Sequence[Call] = (), cut: Error | None = None) -> None:
+        if calls:
+            self.track(self.planner.add(calls), 0.0)
+        elif self.planner.overfull and cut is None:
+            cut = cut_off("it had too many calls")
+        self.closed = True
+        if self._writer is not None:
+            self._writer.release_audit()
+        self.scheduler.close(cut)
+        self.pump()
+
+    def track(self, jobs: list[Job], since: float) -> list[CallState]:
+        """Make the states of new jobs, which enter the scheduler at the next `pump`.
+
+        Returns them by position. `jobs` are in the order that they run.
+        """
+        calls: list[Any] = self.calls
+        first = len(calls)
+        calls += [None] * len(jobs)
+        for job in jobs:
+            call = calls[job.position - 1] = admission.track(self, job, since)
+            self._arrived.append(call)
+        return calls[first:]
+
+    async def claim_key(self, calls: Sequence[Call]) -> None:
+        await storing.claim_key(self, calls)
+
+    async def reopen(self, decisions: Decisions) -> None:
+        await storing.reopen(self, decisions)
+        self.begin()
+        stored = self.writer.stored
+        self.track(self.planner.add(stored.calls), 0.0)
+        for position, following in stored.pause.get("seen", ()):
+            self.scheduler.acknowledge(self.calls[position - 1].step, following * ITEM_SPACE)
+        self.close()
 
     def abort(self, reason: Error) -> None:
-        """Answer every call that has not started, and stop those that have."""
-        # Once every call is answered there is nothing to stop, and the record must not be lost.
-        if self.aborted is not None or self._saving or self.results is not None:
+        if self.results is not None or self.hurried:
             return
-        self.aborted = reason
+        self.hurry()
+        # Once every call is answered there is nothing to stop, and the record must not be lost.
+        if not self._saving:
+            self.aborted = self.aborted or reason
+            if self.background:
+                self.background.cancel()
+            self._stop(self.scheduler.steps, reason)
+
+    def cancel_call(self, position: int) -> None:
+        if self.results is None and position <= len(self.calls):
+            self._stop([self.calls[position - 1].step], _WITHDRAWN)
+
+    def _stop(self, steps: Sequence[Step], reason: Error) -> None:
+        def stop(step: Step) -> Error | None:
+            call = self.states[step]
+            call.stopped = call.stopped or reason
+            if call.task is not None:
+                call.task.cancel()
+            if not call.live:
+                return call.unknown or reason
+            for attempt in call.live:
+                attempt.stop(reason)
+            return None
+
         pumping, self._pumping = self._pumping, True
-        jobs = [one for job in self.planner.jobs for one in _leaves(job)]
-        # Last first, so that no call is skipped for another's having been cancelled.
-        for job in sorted(jobs, key=attrgetter("order"), reverse=True):
-            if job.live:
-                for attempt in job.live:
-                    attempt.stop(reason)
-            elif not job.answered:
-                self.scheduler.answer(job, job.unknown or reason)
-        if self._chores:
-            self._chores.cancel()
+        self.scheduler.abort(steps, stop)
         self._pumping = pumping
         self.pump()
-
-    def fail(self, failure: BaseException | None) -> None:
-        self.failure = self.failure or failure
-        self.abort(CANCELLED)
-
-    def chore(
-        self, work: Callable[[], Awaitable[None]], then: Callable[[], None] | None = None
-    ) -> None:
-        """Run `work` in a task that `abort` cancels, and `then` however it ends."""
-        if self._chores is None:
-            self._chores = Chores(self)
-        self._chores.start(work, then)
 
     def pump(self) -> None:
         if not self._pumping:
             # The event may have come from another request's task, whose context variables the
-            # host's hooks must not see.
+            # application's hooks must not see.
             self.context.copy().run(self._drain)
 
-    def _drain(self, new: Iterable[Job] = ()) -> None:
+    def _drain(self) -> None:
         self._pumping = True
-        commands: Any = self.scheduler.commands
-        for job in new:
-            try:
-                admission.add(self, job)
-            except Exception as error:
-                self.mishap(job, error)
-        while commands or self._ready:
-            if not commands:
-                self._start_ready()
-                continue
-            command, job = commands.popleft()
-            try:
-                if command is SETTLE:
-                    self._settled(job)
-                elif command is START:
-                    self._ready.append(job)
-                elif command is BIND:
-                    admission.bind(self, job)
-                elif command is NARROW:
-                    self.scheduler.narrow(job, self.planner.narrow(job))
-                elif command is ASK:
-                    self._ask(job)
-                else:
-                    admission.rekey(self, job)
-            except Exception as error:
-                self.mishap(job, error)
-        self._pumping = False
-        if not self.scheduler.unanswered and self._closed and not self._chores:
+        try:
+            self._carry_out()
+        finally:
+            self._pumping = False
+        if self.closed and not self.scheduler.unanswered and not self.background:
             self._finish()
 
-    def mishap(self, job: Job, cause: Exception) -> Error:
-        """Something of the host's raised where nothing should. The call still gets its answer."""
-        text = self.clean(as_tool_error(cause).message)
-        error = Error("tool_error", f"The call could not be handled: {text}")
-        self._log(logging.ERROR, "call_mishandled", job, error, cause=text)
-        if not job.answered and not job.live and job.items is None:
-            self.scheduler.answer(job, error)
-        return error
+    def _carry_out(self) -> None:
+        scheduler, states = self.scheduler, self.states
+        commands = scheduler.commands
+        while True:
+            if self._arrived:
+                self._enter_arrived()
+            elif commands:
+                command, step = commands.popleft()
+                call = states[step]
+                try:
+                    if command is SETTLE:
+                        self._settled(call)
+                    elif command is START:
+                        self._ready.append(call)
+                    elif command is BIND:
+                        admission.bind(self, call)
+                    elif command is NARROW:
+                        admission.narrow(self, call)
+                    elif command is ASK:
+                        asking.ask(self, call)
+                    else:
+                        self._rekey(step)
+                except Exception as error:
+                    self.mishandled(call, error)
+            elif self._ready:
+                self._start_ready()
+            else:
+                break
+        if scheduler.left and self.observer is not None:
+            left, scheduler.left = scheduler.left, []
+            for step in left:
+                self.observer.left(states[step])
 
-    def clean(self, text: object) -> str:
-        """Text from the host's code, fit for the model and for records."""
-        return mask(self.secrets.scrub(str(text)))
+    def _enter_arrived(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        for call in arrived:
+            try:
+                admission.enter(self, call)
+            except Exception as error:
+                self.mishandled(call, error)
 
-    # A driver that has settled these elsewhere overrides them.
-    _decide = admission.decide
-    _ask = admission.request_approval
+    def _rekey(self, step: Step) -> None:
+        while self.scheduler.rekey(step, lambda one: self.planner.redeclare(self.states[one].job)):
+            pass
+        self.scheduler.release(step)
 
     def _start_ready(self) -> None:
         ready, self._ready = self._ready, []
-        host = self.host
-        if host._limited and len(self.planner.jobs) > 1:
+        if len(self.calls) > 1:
             self._rank(ready)
-        for job in ready:
-            if job.answered:
+        for call in ready:
+            step, tool = call.step, call.job.tool
+            if step.answered:
                 continue
-            if job.waited_for is not None:
-                self.note_wait(job, job.waited_for)
+            if step.waited_for is not None:
+                self.note_wait(call, step.take_wait())
             try:
-                if (
-                    job.tool.cache is None
-                    or self.parent is not None
-                    or self._flights.join(self, job)
-                ):
-                    self.attempt(job)
+                assert tool is not None
+                if tool.cache is None or self.lineage:
+                    Attempt(self, call)
+                else:
+                    call.share = CallShare(self, call)
+                    call.share.look()
             except Exception as error:
-                self.mishap(job, error)
+                self.mishandled(call, error)
 
-    @property
-    def _flights(self) -> "Flights":
-        assert self.host._cache is not None
-        return self.host._cache
-
-    def _rank(self, ready: list[Job]) -> None:
+    def _rank(self, ready: list[CallState]) -> None:
         """Working out chains costs a few microseconds a call, so it waits until it can matter."""
-        jobs = self.planner.jobs
-        if not self._ranked and self._closed and self.host._may_queue(ready, len(jobs)):
+        if not self._ranked and self.closed and self._may_queue(ready):
             self._ranked = True
-            if len(ready) < len(jobs) or len({job.name for job in ready}) > 1:  # else all tie
-                rank_by_chain(sorted(jobs, key=attrgetter("order")))
+            # If every call is ready and all are to one tool, they tie.
+            if len(ready) < len(self.calls) or len({call.job.name for call in ready}) > 1:
+                rank_by_chain(self.scheduler.steps, self._latency)
         if self._ranked:
-            for job in ready:
-                if isinstance(job.parent, Job):
-                    job.priority = job.parent.priority
-            ready.sort(key=attrgetter("priority"), reverse=True)
+            ready.sort(key=attrgetter("step.priority"), reverse=True)
 
-    def attempt(self, job: Job) -> None:
-        Attempt().request(self, job)
-
-    def attempted(self, job: Job, error: Error | None, retry_in: float | None) -> None:
-        """The job has no attempt left that waits or runs."""
-        if retry_in is not None and self.aborted is None:
-            assert error is not None
-            job.since = self.now() - self.began
-            self.timers.at(self.now() + retry_in, partial(self._retry, job, error))
-            self._log(logging.INFO, "retry", job, error)
-            if self.trace is not None:
-                self.trace.retry(job, error, retry_in)
-            return
-        job.result = result = job.outcome or self.result_of(job, job.unknown or error)
-        if job.threads:
-            self.timers.at(self.now() + PATIENCE, partial(self._give_up, job))
-            self.scheduler.answer(job, result.error, still_running=True)
-        else:
-            self.scheduler.answer(job, result.error)
-        self.pump()
-
-    def _retry(self, job: Job, error: Error) -> None:
-        if not job.answered:
-            self.note_wait(job, "backoff")
-            if job.threads:  # no attempt starts while an earlier one still runs
-                self.attempted(job, error, None)
-            else:
-                self.attempt(job)
-
-    def thread_ended(self, job: Job) -> None:
-        job.threads -= 1
-        if job.answered and not job.threads and self.results is None:
-            self.scheduler.release(job)
-            self.pump()
-
-    def _give_up(self, job: Job) -> None:
-        self.scheduler.give_up(job)
-        self.pump()
-
-    def note_wait(self, job: Job, cause: str | None) -> None:
-        now = self.now() - self.began
-        if cause is not None:
-            job.note_wait(cause, now - job.since)
-        job.since, job.waited_for = now, None
-
-    def result_of(
-        self,
-        job: Job,
-        error: Error | None,
-        value: Any = None,
-        json: str = "null",
-        media: tuple[Media, ...] = (),
-    ) -> Result:
-        ended = self.now() - self.began
-        started = ended if job.started is None else job.started - self.began
-        ran = job.attempts or error is None or job.items
-        untrusted = untrusted_in(job) if ran and job.tool.untrusted else job.taint
-        return Result(
-            job.call.id,
-            job.name,
-            job.position,
-            value,
-            json,
-            error,
-            job.attempts,
-            started,
-            ended,
-            time.time(),
-            untrusted,
-            media,
-            None,
-            job.waited,
-        )
-
-    def on_start(self, job: Job) -> None:
-        if self.emit is not None:
-            self.emit(Event("started", job.position, job.call.id, job.name, job.item))
-
-    def _settled(self, job: Job) -> None:
-        if job.result is None:
-            if job.waited_for is not None:
-                self.note_wait(job, job.waited_for)
-            job.result = self.result_of(job, job.error) if job.items is None else self._gather(job)
-        if job.flight is not None:
-            self._flights.land(self, job)
-        if job.error is not None and job.attempts:
-            self._log(logging.WARNING, "call_failed", job, job.error)
-        if (job.error is not None or job.writes or self.keyed) and not job.recorded:
-            self.ledger.settled(job)
-        if self.observed:
-            if self.trace is not None:
-                self.trace.end(job)
-            if self.emit is not None:
-                event = Event("finished", job.position, job.call.id, job.name, job.item, job.result)
-                self.emit(event)
-
-    def _gather(self, job: Job) -> Result:
-        """The result of an `[each]` call, from those of its items."""
-        items = tuple(item.result for item in _leaves(job) if item.result is not None)
-        job.attempts = sum(item.attempts for item in items)
-        result = self.result_of(job, job.error)
-        if job.error is None:
-            result.value = [item.value for item in items]
-            result.json = f"[{','.join(item.json for item in items)}]"
-        result.items = items
-        result.media = tuple(one for item in items for one in item.media)
-        result.started = min((item.started for item in items), default=result.started)
-        return result
-
-    def _log(self, level: int, event: str, job: Job, error: Error, **facts: str) -> None:
-        if log := logger("toolweave", level):
-            log.log(
-                level,
-                event,
-                tool=job.name,
-                batch=self.id,
-                position=job.position,
-                attempt=job.attempts,
-                error=error.code,
-                **facts,
-                **(self.trace.ids(job) if self.trace else {}),
+    def _may_queue(self, ready: list[CallState]) -> bool:
+        shared = self.engine.shared
+        if not shared.ranks:
+            return False
+        if shared.concurrency or len(self.calls) > shared.threads:
+            return any(
+                call.job.needs or (call.job.tool and shared.needs_of(call.job.tool))
+                for call in ready
             )
+        return self.engine.config.has_limits and any(call.job.needs for call in ready)
+
+    def _latency(self, step: Step) -> float:
+        tool = self.states[step].job.tool
+        return 0.0 if tool is None else tool.latency
+
+    def attempt(self, call: CallState) -> None:
+        Attempt(self, call)
+
+    def attempted(self, call: CallState, error: Error | None, retry_in: float | None) -> None:
+        if error is FOLLOWING and call.share is not None:
+            if call.stopped is None:
+                call.share.look()
+                return
+            error = call.stopped
+        if retry_in is not None and call.stopped is None:
+            assert error is not None
+            self._back_off(call, error, retry_in)
+            return
+        call.result = result = call.outcome or self.result_of(call, call.unknown or error)
+        if call.paused:
+            self.scheduler.pause(call.step, PAUSED)
+        elif call.nested and result.ok:
+            nested.pause(self, call, result)
+        elif call.threads:
+            self.timers.at(self.now() + STOP_GRACE, partial(self._give_up, call))
+            self.scheduler.answer(call.step, result.error, True, still_running=True)
+        else:
+            self.scheduler.answer(call.step, result.error, call.attempts > 0)
+        self.pump()
+
+    def _back_off(self, call: CallState, error: Error, seconds: float) -> None:
+        call.since = self.now() - self.began
+        self.timers.at(self.now() + seconds, partial(self._retry, call, error))
+        self.log(logging.INFO, "retry", call, error)
+        if self.observer is not None:
+            self.observer.retrying(call, error, seconds)
+
+    def _retry(self, call: CallState, error: Error) -> None:
+        if not call.step.answered:
+            self.note_wait(call, "backoff")
+            if call.threads:  # no attempt starts while an earlier one still runs
+                self.attempted(call, error, None)
+            else:
+                Attempt(self, call)
+
+    def _give_up(self, call: CallState) -> None:
+        self.scheduler.give_up(call.step)
+        self.pump()
+
+    def _settled(self, call: CallState) -> None:
+        step, result = call.step, call.result
+        if result is None:
+            if step.waited_for is not None:
+                self.note_wait(call, step.take_wait())
+            call.result = result = self.result_of(call, step.error)
+            if call.items is not None:
+                gather_items(result, [item.result for item in call.items if item.result])
+                call.attempts = result.attempts
+        if result.error is None:
+            self.planner.provide(call.job, result.json)
+        elif call.attempts and not step.provisional:
+            self.log(logging.WARNING, "call_failed", call, result.error)
+        if call.share is not None:
+            share, call.share = call.share, None
+            share.leave()
+        if (result.error is not None or step.writes or self.keyed) and _is_news(call):
+            self.writer.note_result(call, result, self.aborted is not None)
+        if self.observer is not None:
+            self.observer.answered(call)
+            if call.items is not None:
+                self.observer.left(call)
+        if self.emit is not None:
+            self.announce("finished", call, result)
+        if self.on_result is not None and step.parent is None:
+            self.on_result(result)
+        for callback in call.on_done:
+            callback()
 
     def _finish(self) -> None:
         if self.results is not None:
             return
-        ledger = self._ledger
-        if ledger is not None and (ledger.unsaved or self.pending) and not self._saving:
+        writer = self._writer
+        if writer is not None and (writer.unsaved or self.pending) and not self._saving:
             self._saving = True
-            self.chore(self._save)
+            self.in_background(partial(storing.save_end, self))
             return
-        if "timers" in self.__dict__:
-            self.timers.close()
-        results: Any = [job.result for job in self.planner.jobs]
-        self.results = Results(results, self.id)
+        pending, paused = self.pending or (), 0
+        if self.lineage:
+            nested.report_to_parent(self)
         if self.pending:
-            order = attrgetter("position")
-            self.results.pending = tuple(sorted(self.pending, key=order))
-        if ledger is not None:
-            self.results.attachment = ledger.attachment
-        if self.trace is not None:
-            self.results.trace_id = self.trace.id
-            self.trace.finish(self.results)
-        self.done.set()
-        for observer in self.host.observers:
+            self.pending.sort(
+                key=lambda request: request.batch_id == self.info.id and request.position
+            )
+        if self.observer is not None:
+            paused = sum([call.step.provisional for call in self.calls])
+        results: Any = [call.result for call in self.calls]
+        if listeners := self.engine.shared.listeners:
+            self._tell(listeners)
+        self.conclude(results, pending, paused)
+
+    def _tell(self, listeners: Sequence[Callable[[FinishedBatch], None]]) -> None:
+        inside = any(one.run.engine.shared is self.engine.shared for one in ancestors(self)[:1])
+        finished = FinishedBatch(self.info, self.calls, self.now() - self.began, inside)
+        for listener in listeners:
             with suppress(Exception):  # watching a batch must not harm it
-                observer(self)
-        if self.emit is not None:
-            self.emit(self.results)
-
-    async def _save(self) -> None:
-        paused_until = max((request.expires or 0 for request in self.pending or ()), default=None)
-        if not await self.ledger.close(self.planner.jobs, paused_until) and self.pending:
-            self.pending = None
-            for job in self.planner.jobs:
-                for one in (job, *(job.items or ())):
-                    if one.provisional and isinstance(one, Job) and one.result:
-                        one.result.error = _UNPAUSABLE
+                listener(finished)
 
 
-def _leaves(job: Job) -> Sequence[Job]:
-    items: Any = job.items
-    return [job] if items is None else items
+def cut_off(why: object) -> Error:
+    """What the writes of a turn that did not end normally are told."""
+    message = f"Not run: the turn did not end normally ({why}), so no write was made."
+    return Error("cancelled", message, True, "Call it again if it is still needed.")
+
+
+def _is_news(call: CallState) -> bool:
+    """Whether the call's answer is one for the journal to hear of."""
+    step = call.step
+    given = call.source in ("journal", "driver") or step.error is admission.NOT_EARLY
+    return not given and not step.provisional and call.items is None

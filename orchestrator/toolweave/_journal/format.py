@@ -4,10 +4,15 @@
 |---|---|
 | `batch` | The format's version, whose batch it is, and a fingerprint of its calls |
 | `pause` | Once it has paused: its calls, options, prompt and attachment |
+| `call:3` | In an open batch, whose calls come one by one, the fingerprint of call 3 |
 | `intent:3` | Call 3 is about to start. Empty if it then did not |
 | `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |
-| `request:3` | A digest of the arguments that approval was asked for, why, and until when |
+| `request:3` | The call that approval was asked for, its arguments, why, and until when |
 | `decision:3` | The answer to that request |
+| `nested:3` | The ids of the paused batches that call 3 started |
+| `driver:name` | Whatever the batch's driver chose to remember |
+
+A reader must allow for a field that an earlier release did not write.
 """
 
 import json
@@ -22,16 +27,21 @@ from typing import Any
 from .._base.calls import Call, Error, Media, Result
 from .._base.errors import Refusal
 from .._base.json import arguments_text, loads
+from .._base.requests import Decision
 from .._planning.job import Job
+from .._planning.records import CallRecord
+from .._planning.redaction import revealed
 
 VERSION = 1
 
 
 def digest(value: Any) -> str:
+    """A hash of a JSON value that is the same in every process."""
     return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def stored_calls(calls: Sequence[Call]) -> list[list[str]]:
+    """Each call as its id, its name and the text of its arguments."""
     return [[call.id, call.name, _text(call)] for call in calls]
 
 
@@ -57,8 +67,9 @@ def fingerprint(calls: Sequence[Sequence[str]]) -> str:
 
 
 def arguments_digest(job: Job) -> str:
-    """Covers the defaults too, since they are part of what a person is shown."""
-    # They come from the schema: one made afresh, such as an id or the time, would never match.
+    """Equal as long as the call's JSON arguments and its tool's defaults are."""
+    # The defaults come from the schema: one made afresh, such as an id, would never match.
+    assert job.tool is not None
     defaults = [
         [path, default]
         for path, default in _defaults(job.tool.schema, ())
@@ -85,37 +96,54 @@ def _portable(default: Any, is_set: bool) -> Any:
     return sorted(default, key=repr) if is_set and isinstance(default, list) else default
 
 
+def shown_arguments(job: Job) -> dict[str, Any]:
+    """The validated arguments that a person is shown, in a form that can be compared later."""
+    return {name: _portable(value, False) for name, value in revealed(job.arguments).items()}
+
+
 def read_batch(text: str) -> dict[str, Any]:
+    """The entry `batch`, if this release can read the batch."""
     batch: dict[str, Any] = json.loads(text)
     if batch["version"] != VERSION:
         raise ValueError(f"the batch was stored in format {batch['version']}; upgrade toolweave")
     return batch
 
 
-def write_result(job: Job) -> str:
-    result = job.result
-    assert result is not None
-    return json.dumps(
-        {
-            "json": result.json,
-            "error": result.error and asdict(result.error),
-            "attempts": result.attempts,
-            "timestamp": result.timestamp,
-            "untrusted": result.untrusted,
-            "media": [[b64encode(m.data).decode(), m.media_type, m.name] for m in result.media],
-            "alone": job.alone,
-        },
-        default=str,
-    )
+def write_decision(decision: Decision) -> str:
+    """The entry `decision:3`."""
+    stored: dict[str, Any] = {
+        "approved": decision.approved,
+        "by": decision.by,
+        "message": decision.message,
+    }
+    if decision.arguments is not None:
+        stored["arguments"] = revealed(dict(decision.arguments))
+    return json.dumps(stored, default=str)
 
 
-def read_result(job: Job, text: str) -> tuple[Result, bool]:
-    """The result, and whether the call stood alone among the writes."""
-    stored = json.loads(text)
+def write_result(call: CallRecord, result: Result) -> str:
+    """The entry `result:3`. An `[each]` call's holds only its error and the number of its items."""
+    own = result.items is None
+    stored = {
+        "json": result.json if own else "null",
+        "error": result.error and asdict(result.error),
+        "attempts": result.attempts,
+        "timestamp": result.timestamp,
+        "untrusted": result.untrusted,
+        "media": [[b64encode(m.data).decode(), m.media_type, m.name] for m in result.media if own],
+        "alone": call.job.alone,
+        "note": result.note,
+        "items": None if result.items is None else len(result.items),
+    }
+    return json.dumps(stored, default=str)
+
+
+def read_result(job: Job, stored: dict[str, Any]) -> Result:
+    """The job's result, from what `write_result` wrote."""
     value = json.loads(stored["json"])
-    if hasattr(job, "tool") and not stored["error"] and not stored["media"]:
+    if job.tool is not None and not stored["error"] and not stored["media"]:
         value = job.tool.restore(stored["json"], value)
-    result = Result(
+    return Result(
         job.call.id,
         job.name,
         job.position,
@@ -126,5 +154,5 @@ def read_result(job: Job, text: str) -> tuple[Result, bool]:
         timestamp=stored["timestamp"],
         untrusted=tuple(stored["untrusted"]),
         media=tuple(Media(b64decode(data), kind, name) for data, kind, name in stored["media"]),
+        note=stored.get("note"),
     )
-    return result, stored["alone"]

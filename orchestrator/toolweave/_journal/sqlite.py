@@ -5,7 +5,6 @@ transaction, so many batches share one flush to disk.
 """
 
 import atexit
-import json
 import math
 import os
 import sqlite3
@@ -18,8 +17,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
 from .._loop.io_thread import IOThread, Task
+from .._loop.waiting import poll, result_of
 from . import file_locks
-from .protocol import Journal, Record, poll, result_of
+from .audit import Record, read_record, time_of, with_prompts
+from .protocol import Journal
 
 T = TypeVar("T")
 
@@ -105,7 +106,15 @@ class SQLiteJournal(Journal):
         save = _Save(batch_id, dict(entries), tuple(records), paused_until)
         await result_of(self._io.submit(save))
 
-    async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+    def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+        return with_prompts(self._read, since, until)
+
+    async def paused(self) -> Sequence[str]:
+        query = "SELECT id FROM batches WHERE paused_until > ? ORDER BY saved"
+        rows = await self._do(lambda: self._db.execute(query, [time.time()]).fetchall())
+        return [id for (id,) in rows]
+
+    async def _read(self, since: float, until: float) -> AsyncIterator[Record]:
         query = (
             "SELECT id, record FROM audit WHERE id > ? AND time >= ? AND time < ?"
             f" ORDER BY id LIMIT {_PAGE}"
@@ -114,7 +123,7 @@ class SQLiteJournal(Journal):
         while rows := await self._do(lambda: self._db.execute(query, where).fetchall()):
             where[0] = rows[-1][0]
             for _, text in rows:
-                yield json.loads(text)
+                yield read_record(text)
 
     async def prune(self, before: float) -> tuple[int, int]:
         batches = records = 0
@@ -262,7 +271,7 @@ def _write(db: sqlite3.Connection, saves: Sequence[_Save]) -> None:
             (save.batch_id, *entry) for save in saves for entry in save.entries.items()
         ],
         "INSERT INTO audit (time, record) VALUES {}": [
-            (json.loads(record)["time"], record) for save in saves for record in save.records
+            (time_of(record), record) for save in saves for record in save.records
         ],
     }
     # Not `executemany`: it gives up the GIL for each row, and a busy loop is slow to hand it back.

@@ -1,7 +1,4 @@
-"""One batch's dealings with the journal: intents, results, decisions and audit records.
-
-To resume a batch, or to repeat one by its key, is to run it again from the start with the stored
-results in hand. Skips are worked out anew, so the scheduler needs no stored state.
+"""Writes one run of a batch to the journal: intents, results, requests and audit records.
 
 Rules:
 
@@ -12,319 +9,238 @@ Rules:
 """
 
 import json
-import logging
-import re
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
 
-from .._base.calls import Call, Decision, Decisions, Result
-from .._base.context import UNRECOGNISABLE, identity_of
-from .._base.errors import ToolError, as_tool_error, outcome_unknown, shorten
-from .._base.json import jsonable
-from .._base.log import logger
-from .._planning.job import Job
-from .audit import INTENT, REQUEST, audit, event_of
-from .format import (
-    VERSION,
-    arguments_digest,
-    digest,
-    fingerprint,
-    read_batch,
-    read_result,
-    stored_calls,
-    write_result,
-)
+from .._base.calls import Call, Result
+from .._base.context import identity_of
+from .._base.options import RunOptions
+from .._base.requests import Decision
+from .._planning.records import BatchInfo, CallRecord
+from .audit import INTENT, REQUEST, Auditor, event_of
+from .format import VERSION, fingerprint, stored_calls, write_decision, write_result
+from .pausing import erasures, pause_entry, request_entry
+from .protocol import Journal
+from .stored import StoredBatch, is_skip
 
-if TYPE_CHECKING:
-    from .._execution.run import Run
-
-_INTERRUPTED = outcome_unknown("It was started before, and its end was never recorded.")
-_EXPIRED = Decision(False, None, "The request for approval expired.")
-CHANGED = Decision(False, None, "Its arguments or its rules changed while the batch was paused.")
+_REUSED = "this key was already used for a batch with different calls"
+_NOTHING = StoredBatch({})
 
 
-def check_id(batch_id: object) -> None:
-    """An id comes back from a form or a URL. No store is asked for one that was never given out."""
-    if not isinstance(batch_id, str):
-        raise TypeError(f"resume takes the `id` of the results, not {type(batch_id).__name__}")
-    if not re.fullmatch("[0-9a-f]{32}", batch_id):
-        raise LookupError(f"{shorten(batch_id)!r} is not the `id` of any results")
+class JournalWriter:
+    """One run's dealings with the journal.
 
-
-def keyed_id(key: str, caller: Any) -> str:
-    """A key means nothing across callers, so that one cannot read another's results by it."""
-    if not isinstance(key, str) or not key:
-        raise ValueError("key= must be a string that is not empty")
-    identity = identity_of(caller)
-    if not isinstance(caller, str) and UNRECOGNISABLE in (identity or ""):
-        raise TypeError("with key=, the caller needs an `id`, or no repeat would be recognised")
-    return digest([identity, key])[:32]
-
-
-class Ledger:
-    """Attributes:
-    locked: This run holds the journal's lock on the batch, and records as it goes.
+    Attributes:
+        locked: This run holds the journal's lock on the batch, and stores results as it goes.
+            Otherwise only audit records are saved, unless the batch pauses.
+        stored: What earlier runs left.
     """
 
     locked = False
-    attachment: str | None = None
+    stored = _NOTHING
     _left_open = False
+    _postponed: list[tuple[CallRecord, str, Result | None]] | None = None
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._journal = run.host.journal
-        self._stored: dict[str, str] = {}
+    def __init__(self, journal: Journal, batch: BatchInfo, options: RunOptions) -> None:
+        self._journal = journal
+        self._batch = batch
+        self._options = options
+        self._auditor = Auditor(batch, options.get("prompt"))
         self._entries: dict[str, str] = {}
         self._records: list[str] = []
-        self._postponed: list[tuple[Job, str]] = []
-        self._prompt = jsonable(run.options["prompt"]) if "prompt" in run.options else None
+        self._intended: set[CallRecord] = set()
+        self._recorded: set[CallRecord] = set()
+        self._remembered: dict[str, str] = {}
 
     async def lock(self) -> None:
-        run = self._run
-        check_id(run.id)
-        above = run.parent
-        while above is not None:
-            outer = above._run
-            if outer.id == run.id and outer.host.journal is self._journal and not above._over:
-                raise ValueError(
-                    "a batch inside a tool needs a key of its own, such as "
-                    "Context.idempotency_key; with its parent's, each would wait for the other"
-                )
-            above = above.parent
-        await self._journal.lock(run.id)
+        """Wait to be the batch's only run, and load what earlier ones stored."""
+        await self._journal.lock(self._batch.id)
         self.locked = True
+        self.stored = StoredBatch(await self._journal.load(self._batch.id))
+        if self._auditor.prompt is None:
+            self._auditor.prompt = self.stored.pause.get("prompt")
 
     async def unlock(self) -> None:
+        """Let the next run have the batch."""
         if self.locked:
             self.locked = False
             try:
-                await self._journal.unlock(self._run.id)
-            except Exception as error:  # it then lapses as a dead holder's does
-                self._complain(error)
+                await self._journal.unlock(self._batch.id)
+            except Exception as error:  # the lock then lapses as a dead holder's does
+                self._batch.complain("journal_failed", error)
 
-    async def open(self, calls: Sequence[Call]) -> None:
-        """Begin a keyed batch, or take up what was stored under its key."""
-        self._stored = await self._journal.load(self._run.id)
-        if "batch" not in self._stored:
-            self._stored = {"batch": self._describe(calls)}
-            await self._journal.save(self._run.id, self._stored)
-        elif read_batch(self._stored["batch"])["fingerprint"] != fingerprint(stored_calls(calls)):
-            raise ValueError("this key was already used for a batch with different calls")
+    async def begin(self, calls: Sequence[Call] | None) -> None:
+        """Store a new keyed batch, or check that a repeat has the same calls (None if open)."""
+        meaning = None if calls is None else fingerprint(stored_calls(calls))
+        if "batch" not in self.stored.entries:
+            await self._store({"batch": self._describe(meaning)})
+        elif self.stored.batch["fingerprint"] != meaning:
+            raise ValueError(_REUSED)
 
-    async def reopen(self, decisions: Decisions) -> tuple[list[Call], dict[str, Any]]:
-        """Store the decisions on a paused batch. Returns its calls and its options."""
-        run = self._run
-        self._stored = stored = await self._journal.load(run.id)
-        if "pause" not in stored:
-            raise LookupError(f"the journal has no paused batch '{run.id}'; it may have expired")
-        if read_batch(stored["batch"])["caller"] != identity_of(run.caller):
-            raise PermissionError(
-                f"batch '{run.id}' belongs to another caller, going by their `id`"
-            )
-        pause = json.loads(stored["pause"])
-        self._prompt, self.attachment = pause["prompt"], pause["attachment"]
-        asked: dict[str, list[str]] = {}
-        for name in stored:
-            kind, _, place = name.partition(":")
-            if kind == "request":
-                for answered_by in {place, place.partition(".")[0]}:
-                    asked.setdefault(answered_by, []).append(place)
-        given: dict[str, Decision] = {}
-        # An answer for one item comes last, to override one for the whole call.
-        for where, one in sorted(decisions.items(), key=lambda pair: type(pair[0]) is tuple):
-            if type(one.approved if isinstance(one, Decision) else one) is not bool:
-                raise TypeError(f"the decision on call {where} must be True, False or a Decision")
-            decision = one if isinstance(one, Decision) else Decision(one)
-            place = ".".join(map(str, where)) if type(where) is tuple else str(where)
-            if place not in asked:
-                raise ValueError(f"call {where} of this batch did not ask for approval")
-            given |= dict.fromkeys(asked[place], decision)
-        made = {}
-        for place, decision in given.items():
-            # The first answer stands, so that a repeated `resume` changes nothing. Only an approval
-            # can be taken back, and only while its call has not begun.
-            if earlier := stored.get(f"decision:{place}"):
-                begun = stored.get(f"intent:{place}")
-                if decision.approved or begun or not json.loads(earlier)["approved"]:
-                    continue
-            elif time.time() > json.loads(stored[f"request:{place}"])["expires"]:
-                decision = _EXPIRED
-            made[f"decision:{place}"] = json.dumps(asdict(decision), default=str)
-        if made:
-            await self._journal.save(run.id, made)
-        stored |= made
-        return [Call(*call) for call in pause["calls"]], pause["options"]
+    def check_call(self, call: Call, place: str) -> None:
+        """Note a call of an open batch, or check that an earlier run had the same one there."""
+        meaning = json.dumps(fingerprint(stored_calls([call])))
+        earlier = self.stored.entries.get(f"call:{place}")
+        if earlier is None:
+            self._entries[f"call:{place}"] = meaning
+        elif earlier != meaning:
+            raise ValueError(f"{_REUSED}: call {place} differs")
 
-    def _describe(self, calls: Sequence[Call]) -> str:
-        caller, meaning = identity_of(self._run.caller), fingerprint(stored_calls(calls))
-        return json.dumps({"version": VERSION, "caller": caller, "fingerprint": meaning})
+    async def store_decisions(self, decisions: Mapping[str, Decision]) -> None:
+        """Store answers by place, before any call acts on them."""
+        if decisions:
+            await self._store({f"decision:{p}": write_decision(d) for p, d in decisions.items()})
 
-    def _describe_pause(self, calls: Sequence[Call]) -> str:
-        options = self._run.options
-        only, attachment = options.get("only"), options.get("attachment")
-        pause = {
-            "calls": stored_calls(calls),
-            "prompt": self._run.secrets.scrub(self._prompt),
-            "attachment": attachment() if attachment else None,
-            "options": {
-                "only": only if only is None or isinstance(only, str) else sorted(only),
-                "untrusted": bool(options.get("untrusted")),
-            },
-        }
-        return json.dumps(pause)
-
-    def replay(self, job: Job) -> bool:
-        """Gives the job its stored result, if it has one that stands."""
-        place, tool = job.place, getattr(job, "tool", None)
-        if text := self._stored.get(f"result:{place}"):
-            result, alone = read_result(job, text)
-            if not _skipped(result):
-                job.result, job.alone, job.recorded = result, alone, True
-                return True
-        if self._stored.get(f"intent:{place}") and not (tool and tool.idempotent):
-            # Its tool may have been removed or changed since.
-            job.result = self._run.result_of(job, _INTERRUPTED)
-            job.writes, job.attempts, job.result.attempts = True, 1, 1
-            job.decision = self._answer(place)
-            return True
-        # What a person was asked is theirs to decide, even if the rules would not ask any more.
-        if f"request:{place}" in self._stored:
-            job.needs_approval = job.alone = True
-        return False
-
-    def decision(self, job: Job) -> Decision | None:
-        """The stored answer. A call whose arguments are no longer those shown is denied."""
-        text = self._stored.get(f"request:{job.place}")
-        if text is None:
-            return None
-        request, answer = json.loads(text), self._answer(job.place)
-        job.reason = job.reason or request["reason"]
-        # Asking again would not do: a late or repeated answer to the old request would approve it.
-        if (answer is None or answer.approved) and request["arguments"] != arguments_digest(job):
-            return CHANGED
-        return _EXPIRED if answer is None and time.time() > request["expires"] else answer
-
-    def _answer(self, place: str) -> Decision | None:
-        text = self._stored.get(f"decision:{place}")
-        return Decision(**json.loads(text)) if text else None
-
-    def request(self, job: Job) -> float:
-        """Note that the job waits for approval. Returns when the request expires."""
-        run, name = self._run, f"request:{job.place}"
-        request = json.loads(self._stored.get(name, "{}"))
-        if not request:
-            expires, reason = time.time() + run.host.approval_ttl, run.secrets.scrub(job.reason)
-            request = {"arguments": arguments_digest(job), "expires": expires, "reason": reason}
-            self._entries[name] = json.dumps(request)
-            self._audit(job, REQUEST)
-        return float(request["expires"])
-
-    async def intend(self, job: Job) -> None:
-        """Record that a write is about to start. If this raises, it must not."""
-        job.intended = True
-        if self.locked or self._journal.durable:
-            if self.locked:
-                self._entries[f"intent:{job.place}"] = "1"
-            self._audit(job, INTENT)
-            if not await self._save():
-                message = "Not run: the journal could not record it first."
-                raise ToolError(
-                    message, code="unavailable", retryable=True, suggestion="Try again later."
-                )
-
-    async def record(self, job: Job) -> None:
-        """Record the result of a job that ran, before anything that depends on it starts."""
-        self._conclude(job)
-        # If this fails, the model still needs the result, and the next save tries again.
-        await self._save()
-
-    def settled(self, job: Job) -> None:
-        """Note a result that `record` did not see. It goes with the next save."""
-        assert job.result is not None
-        if job.provisional or job.items is not None:
-            return
-        if not (_skipped(job.result) and self._stored.get(f"result:{job.place}")):
-            self._conclude(job)
-
-    def _conclude(self, job: Job) -> None:
-        job.recorded = True
+    def remember(self, name: str, text: str) -> None:
+        """Keep a driver's own entry. It is stored if the batch has a key, or pauses."""
+        self._remembered[f"driver:{name}"] = text
         if self.locked:
-            assert job.result is not None
-            error, intent = job.result.error, f"intent:{job.place}"
-            if error is None or not (self._run.aborted or (error.retryable and not job.attempts)):
-                self._entries[f"result:{job.place}"] = write_result(job)
+            self._entries[f"driver:{name}"] = text
+
+    def recall(self, name: str) -> str | None:
+        """What `remember` was given, in this run or an earlier one."""
+        return self._remembered.get(f"driver:{name}", self.stored.entries.get(f"driver:{name}"))
+
+    def postpone_audit(self) -> None:
+        """Hold the audit records back to the end. A call still to come may show them a secret."""
+        self._postponed = []
+
+    def note_request(self, call: CallRecord) -> float:
+        """Note that the call waits for approval. Returns when its request expires."""
+        if (request := self.stored.request(call.place)) is not None:
+            return float(request["expires"])
+        expires = time.time() + self._batch.config.approval_ttl
+        self._entries[f"request:{call.place}"] = request_entry(self._batch, call, expires)
+        self._audit(call, REQUEST, None)
+        return expires
+
+    def note_nested(self, call: CallRecord, result: Result, batch_ids: Sequence[str]) -> None:
+        """Note the result of a call that ran, and which of its batches are still paused."""
+        self._entries[f"result:{call.place}"] = write_result(call, result)
+        self._entries[f"nested:{call.place}"] = json.dumps(list(batch_ids))
+
+    def note_intent(self, call: CallRecord) -> bool:
+        """Note that a write is about to start. If this is true, it must not until `save` is."""
+        if call in self._intended or not (self.locked or self._journal.durable):
+            return False
+        self._intended.add(call)
+        if self.locked and call.place:
+            self._entries[f"intent:{call.place}"] = "1"
+        self._audit(call, INTENT, None)
+        return True
+
+    def note_result(self, call: CallRecord, result: Result, cut_short: bool) -> None:
+        """Note a call's answer, once. It goes with the next save.
+
+        Args:
+            call: Not one whose answer came from the journal.
+            result: Its answer.
+            cut_short: The batch was cancelled, or ran out of time.
+        """
+        if call in self._recorded:
+            return
+        self._recorded.add(call)
+        if self.locked and call.place:
+            error, place = result.error, call.place
+            if is_skip(result) and f"result:{place}" in self.stored.entries:
+                return
+            if error is None or not (cut_short or (error.retryable and not call.attempts)):
+                self._entries[f"result:{place}"] = write_result(call, result)
             else:
                 self._left_open = True
-                if job.intended and not job.attempts and not self._stored.get(intent):
-                    self._entries[intent] = ""
-        if event := event_of(job):
-            self._audit(job, event)
+                if call in self._intended and not call.attempts and not self.stored.begun(place):
+                    self._entries[f"intent:{place}"] = ""
+        if event := event_of(call, result):
+            self._audit(call, event, result)
 
-    def _audit(self, job: Job, event: str) -> None:
-        run = self._run
-        if run.host._has_secrets and not run._closed:
-            self._postponed.append((job, event))  # a call still to come may show it a secret
+    def _audit(self, call: CallRecord, event: str, result: Result | None) -> None:
+        if self._postponed is None:
+            self._records.append(self._auditor.record(call, event, result))
         else:
-            self._records.append(audit(run, job, event, self._prompt))
+            self._postponed.append((call, event, result))
 
-    async def _save(self, paused_until: float | None = None) -> bool:
+    def release_audit(self) -> None:
+        """Make the records that were postponed, now that all the batch's calls are known."""
+        postponed, self._postponed = self._postponed, None
+        for one in postponed or ():
+            self._audit(*one)
+
+    async def save(self, paused_until: float | None = None) -> bool:
+        """Store all that has been noted. If that fails, it is kept for the next save."""
         entries, records = self._entries, self._records
         self._entries, self._records = {}, []
         try:
-            await self._journal.save(self._run.id, entries, records, paused_until)
+            await self._journal.save(self._batch.id, entries, records, paused_until)
         except Exception as error:
-            self._complain(error)
+            self._batch.complain("journal_failed", error)
             self._entries, self._records = entries | self._entries, records + self._records
             return False
+        except BaseException:
+            # The save goes on without its waiter. To repeat it would double its records.
+            self._entries = entries | self._entries
+            raise
         return True
 
     @property
     def unsaved(self) -> bool:
+        """Whether the run must `close` before it ends."""
         return self.locked or bool(self._entries or self._records or self._postponed)
 
-    async def close(self, jobs: Sequence[Job], paused_until: float | None) -> bool:
-        """Save what is left, and give up the lock. Returns False if the save failed."""
-        run, saved = self._run, False
+    async def close(
+        self,
+        calls: Sequence[CallRecord],
+        paused_until: float | None,
+        cut_short: bool,
+        driver: str | None,
+    ) -> bool:
+        """Save what is left. Returns False if that failed.
+
+        Args:
+            calls: All the batch's, by position.
+            paused_until: When the last of its pending requests expires, if it has any.
+            cut_short: It was cancelled, or ran out of time.
+            driver: The name of a driver that names the calls, and resumes the batch itself.
+        """
+        self.release_audit()
         try:
-            self._records += [audit(run, *one, self._prompt) for one in self._postponed]
             if paused_until:
-                self._pause(jobs)
-            elif "pause" in self._stored and not (run.aborted or self._left_open):
+                self._pause(calls, driver)
+            elif self.stored.pause and not (cut_short or self._left_open):
                 paused_until = 0.0  # else it is kept for the decided calls that have yet to run
+                if self._batch.config.has_secrets and not self.stored.pause.get("erased"):
+                    self._entries |= erasures(self._batch, self.stored, calls)
+        except Exception as error:  # from the application's `attachment`
+            self._batch.complain("journal_failed", error)
+            saved = False
+        else:
             due = self._entries or self._records or paused_until is not None
-            saved = not due or await self._save(paused_until)
-        except Exception as error:  # from the host's `attachment`
-            self._complain(error)
-        finally:
-            await self.unlock()
-        if self._entries and self._records:
+            saved = not due or await self.save(paused_until)
+        if not saved and self._entries and self._records:
             self._entries = {}  # the journal may have refused only these
-            await self._save()
+            await self.save()
         return saved
 
-    def _pause(self, jobs: Sequence[Job]) -> None:
-        calls = [job.call for job in jobs]
-        if "pause" not in self._stored:
-            self._entries["pause"] = self._describe_pause(calls)
-        if not self.locked:
-            self._entries["batch"] = self._describe(calls)
-            for job in jobs:
-                for one in job.items if job.items is not None else [job]:
-                    assert isinstance(one, Job)
-                    if not one.provisional:
-                        self._entries[f"result:{one.place}"] = write_result(one)
+    def _pause(self, calls: Sequence[CallRecord], driver: str | None) -> None:
+        earlier = self.stored.pause
+        if not earlier or driver or len(calls) > len(earlier["calls"]):
+            prompt = self._batch.secrets.scrub(self._auditor.prompt)
+            self._entries["pause"] = pause_entry(calls, self._options, prompt, driver)
+        if self.locked:
+            return
+        written = [call.job.call for call in calls]
+        meaning = None if driver else fingerprint(stored_calls(written))
+        self._entries |= {"batch": self._describe(meaning), **self._remembered}
+        for whole in calls:
+            if driver and whole.place:
+                self.check_call(whole.job.call, whole.place)
+            for call in [whole] if whole.items is None else whole.items:
+                if call.place and call.result is not None and not call.step.provisional:
+                    self._entries[f"result:{call.place}"] = write_result(call, call.result)
 
-    def _complain(self, error: Exception) -> None:
-        run = self._run
-        cause, trace = run.clean(as_tool_error(error).message), run.trace
-        with suppress(Exception):  # a full disk fails the log too, and the batch must still end
-            if log := logger("toolweave", logging.ERROR):
-                log.error("journal_failed", batch=run.id, error=cause, trace_id=trace and trace.id)
+    def _describe(self, meaning: str | None) -> str:
+        caller = identity_of(self._batch.caller)
+        return json.dumps({"version": VERSION, "caller": caller, "fingerprint": meaning})
 
-
-def _skipped(result: Result) -> bool:
-    """A stored skip binds nothing. It only shows that the skip has been audited."""
-    return result.error is not None and result.error.code == "skipped" and not result.attempts
+    async def _store(self, entries: dict[str, str]) -> None:
+        await self._journal.save(self._batch.id, entries)
+        self.stored.entries |= entries

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
@@ -40,7 +40,7 @@ class Scope(Cancellable, Protocol):
 
 class Signal(Protocol):
     def set(self) -> None: ...
-    async def wait(self) -> object: ...
+    def wait(self) -> Coroutine[Any, Any, object]: ...
 
 
 class Runtime:
@@ -70,6 +70,10 @@ class Runtime:
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         raise NotImplementedError
+
+    def is_closed(self) -> bool:
+        """Whether the loop was closed with tasks left on it. Trio ends every task first."""
+        return False
 
     def call(self, action: Callable[[], object]) -> None:
         """Run `action` on the loop: at once from its own thread, else as soon as it can."""
@@ -131,10 +135,21 @@ class AsyncioRuntime(Runtime):
         self._from_thread = loop.call_soon_threadsafe
 
     def spawn(self, work: Work, context: Context) -> "asyncio.Task[None]":
+        if self.loop.get_task_factory() is not None:
+            work = partial(_after_one_turn, work)
         return self.loop.create_task(work(), context=context)
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         return self.loop.call_later(when - self.now(), action)
+
+    def is_closed(self) -> bool:
+        return self.loop.is_closed()
+
+
+async def _after_one_turn(work: Work) -> None:
+    """An eager task would run on its starter's stack, and a queue of them would overflow that."""
+    await asyncio.sleep(0)
+    await work()
 
 
 class _TrioRuntime(Runtime):
@@ -178,6 +193,16 @@ def current_runtime() -> Runtime:
     return runtime
 
 
+def current_time() -> float:
+    """The time on the clock of this thread's loop, or on the real one if it has none."""
+    return current_runtime().now() if _in_loop() else time.monotonic()
+
+
+def _in_loop() -> bool:
+    trio = sys.modules.get("trio")
+    return asyncio._get_running_loop() is not None or bool(trio and trio.lowlevel.in_trio_run())
+
+
 class _ThreadLoop:
     """A thread's loop for blocking calls. It is kept, so clients bound to it stay usable."""
 
@@ -196,8 +221,7 @@ def _close(loop: Any, process: int) -> None:
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    trio = sys.modules.get("trio")
-    if asyncio._get_running_loop() is not None or (trio and trio.lowlevel.in_trio_run()):
+    if _in_loop():
         coroutine.close()
         raise RuntimeError("run_sync would block this thread's event loop; use `await run(...)`")
     kept: _ThreadLoop | None = getattr(_local, "loop", None)

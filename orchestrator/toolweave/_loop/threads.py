@@ -12,11 +12,15 @@ from .backend import Runtime
 
 
 class ThreadCall:
-    """Attributes:
-    thread: The id of the thread that it began in, if it began.
+    """One call of a function in a thread.
+
+    Attributes:
+        thread: The id of the thread that it began in, if it began.
+        abandoned: It was still running when its waiter left.
     """
 
     thread: int | None = None
+    abandoned = False
     _ended = False
     _left = False
     _on_end: Callable[[], None] | None = None
@@ -43,11 +47,17 @@ class ThreadCall:
             raise self._error
         return self._value
 
+    @property
+    def running(self) -> bool:
+        """Whether the function has begun, and has not ended."""
+        return self.thread is not None and not self._ended
+
     def leave(self, on_end: Callable[[], None]) -> bool:
         """Stop waiting. Returns True if it still runs; its thread then calls `on_end`."""
         with self._lock:
             self._left, self._on_end = True, on_end
-            return self.thread is not None and not self._ended
+            self.abandoned = self.running
+            return self.abandoned
 
     def _body(self) -> None:
         with self._lock:

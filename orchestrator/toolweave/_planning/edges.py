@@ -1,40 +1,76 @@
-"""A batch's edges spelled out, for plans, span links and priorities.
+"""A batch's edges spelled out, for plans and span links.
 
 The scheduler needs none of this. An edge that is implied by a write in between is left out, so a
 thousand edits of one file are a chain and not half a million edges.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
+from .._base.errors import shorten
 from .._scheduling.claim_table import EXCLUSIVE, Lane, lanes_entered, lanes_opposed
 from .._scheduling.claims import READ, WRITE, Claim
+from .._scheduling.keys import ALL_WRITES, describe
 from .job import Job
 
 
 class Edge(NamedTuple):
-    """`claims` are the source's and the target's that conflict. A data edge has none."""
+    """Why one job waits for another.
+
+    Attributes:
+        source: The job that is waited for.
+        kind: `data` if its value is used, `precondition` if it must succeed, else `resource`.
+        claims: For a resource edge, the source's claim and the target's that conflict.
+    """
 
     source: Job
+    kind: str
     claims: tuple[Claim, Claim] | None = None
 
-    @property
-    def kind(self) -> str:
-        return "resource" if self.claims else "data"
+
+def direct_edges(job: Job) -> dict[Job, Edge]:
+    """The edges into `job` that do not come from claims, by their sources."""
+    edges = {one: Edge(one, "precondition") for one in job.preconditions if job.writes}
+    return edges | {one: Edge(one, "data") for one in job.sources}
+
+
+def describe_edge(edge: Edge, job: Job) -> str:
+    """An edge into `job` in words, such as `both write order:7`."""
+    source = edge.source.position
+    if edge.claims is None:
+        relation = "uses the value of" if edge.kind == "data" else "needs the success of"
+        return f"{job.position} {relation} {source}"
+    (theirs, their_mode), (ours, our_mode) = edge.claims
+    if ALL_WRITES in (theirs, ours):
+        alone = source if edge.source.alone else job.position
+        return f"{alone} keeps its order with every write (approval or serial_writes)"
+    their_key, our_key = (shorten(describe(key), 200) for key in (theirs, ours))
+    if theirs == ours and their_mode == our_mode:
+        return f"both {our_mode.removesuffix('s')} {our_key}"
+    return f"{source} {their_mode} {their_key}, {job.position} {our_mode} {our_key}"
 
 
 class Edges:
-    def __init__(self) -> None:
+    """Finds the edges into each job of a batch, as the jobs are added.
+
+    Args:
+        limit: At most this many edges for each claim, to the nearest jobs. With no limit, n writes
+            before n reads of anything make n² edges.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit = limit
         self._lanes: dict[Lane, dict[int, tuple[Job, Claim]]] = {}
         self._count = 0
 
     def add(self, job: Job) -> list[Edge]:
-        """The edges into `job`, which comes after every job added so far."""
-        edges = {source: Edge(source) for source in job.sources}
+        """The edges into `job`, which comes after every job so far that it conflicts with."""
+        edges = direct_edges(job)
         covered = {}
         for claim in job.claims:
-            for number, other, theirs in self._opposing(claim):
-                edges.setdefault(other, Edge(other, (theirs, claim)))
+            for number, other, theirs in islice(self._opposing(claim), self._limit):
+                edges.setdefault(other, Edge(other, "resource", (theirs, claim)))
                 if _stands_for(claim, theirs):
                     covered[number] = theirs
         for number, theirs in covered.items():
@@ -61,20 +97,3 @@ def _stands_for(wide: Claim, narrow: Claim) -> bool:
     """Whether all that conflicts with `narrow` conflicts with `wide` too."""
     (key, mode), (inner, inner_mode) = wide, narrow
     return mode != READ and inner[: len(key)] == key and (mode == WRITE or inner_mode != WRITE)
-
-
-def rank_by_chain(jobs: Sequence[Job]) -> None:
-    """Set each job's priority to the expected seconds of the longest chain that starts with it."""
-    latencies = [job.tool.latency if hasattr(job, "tool") else 0.0 for job in jobs]
-    seen = [latency for latency in latencies if latency]
-    typical = sum(seen) / len(seen) if seen else 1.0
-    # Going backwards, each lane remembers its longest chain. Edges could number in the millions.
-    longest: dict[Lane, float] = {}
-    behind: dict[Job, float] = {}
-    for job, latency in zip(reversed(jobs), reversed(latencies), strict=True):
-        chains = [longest.get(lane, 0.0) for lane in lanes_opposed(job.claims)]
-        job.priority = max([behind.get(job, 0.0), *chains]) + (latency or typical)
-        for lane in lanes_entered(job.claims):
-            longest[lane] = max(longest.get(lane, 0.0), job.priority)
-        for source in job.sources:
-            behind[source] = max(behind.get(source, 0.0), job.priority)

@@ -1,97 +1,135 @@
-"""One call on its way through a batch."""
+"""What planning knows about one call. Other packages read a `Job`, and only this one writes it."""
 
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._base.calls import Call, Decision, Error, Result
+from .._base.calls import Call, Error
+from .._base.context import Hook
 from .._scheduling.claims import Claim
 from .._scheduling.limit import Need
-from .._scheduling.scheduler import Step
 from .._tools.tool import AnyTool
-from .references.syntax import Reference
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
-    from .._execution.attempt import Attempt
-    from .._execution.cache import Flight
-    from .references.syntax import Document
+from .references.evaluate import Document
+from .references.syntax import Reference, Spread
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Job(Step):
-    """A step with its tool, its arguments and its result.
+class Job:
+    """A call with its tool, its arguments and its claims.
 
     Attributes:
-        tool: Unset if the name is unknown, in which case there is a `refusal`.
-        text: The arguments as written.
-        templates: By parameter, a value that holds references, and those of them still awaited.
+        order: Where it runs among the others. It follows the position, unless an earlier call
+            names this one's id.
+        tool: None if the name is no tool's, in which case there is a `refusal`.
         given: The JSON arguments so far, with references filled in as their values arrive.
-        known: The validated values of the parameters that keys depend on.
-        keys: The declared claims, without the one that orders writes.
-        alone: It conflicts with every write of its batch.
+        text: The arguments as written.
+        arguments: The validated arguments, once they are final.
+        refusal: Why the call cannot run as written.
+        writes: Whether it may change something. True while that depends on unknown arguments.
+        confirm: Its tool's rule on approval, as that applies to this call.
+        alone: It keeps its order with every write of its batch, as one that needs approval does.
+        keys: What its tool declares that it touches, with the arguments filled in.
+        claims: `keys`, and the claim that orders writes.
+        needs: What it asks of its tool's limits.
+        sources: The calls whose values it uses.
+        preconditions: The earlier calls that must succeed before it may write.
+        links: Its references, if it has any.
         taint: The `untrusted` tools that its arguments came from.
-        borrowed: The parts of sensitive values that references put into its arguments.
-        since: When its present wait began, in seconds from the start of the batch.
-        live: Its attempts that wait at the gate or run.
-        threads: How many of its threads run on, abandoned.
-        unknown: Set once an attempt at a write has ended without a known outcome.
-        outcome: The result of its attempts, while some of them may still be stopping.
+        secret: Its arguments came from a sensitive value.
+        concealed: Its arguments and its value are kept out of every record.
+        risk: Why the origin of its arguments calls for approval, if it does.
+        parent: For an item of an `[each]` call, that call.
+        item: For such an item, the index of its element.
+        json: The value that the call gave, once other calls may use it.
+        document: `json`, parsed for the references that enter it.
     """
 
-    call: Call = field(init=False)
-    tool: AnyTool = field(init=False)
-    sources: "Sequence[Job]" = ()
-    refusal: Error | None = None
+    call: Call
+    name: str
+    position: int
+    order: int
+    tool: AnyTool | None
+    given: dict[str, Any]
     text: str = ""
-    given: dict[str, Any] = field(init=False)
     arguments: dict[str, Any] | None = None
-    references: Sequence[Reference] = ()
-    templates: dict[str, tuple[Any, list[Reference]]] | None = None
-    targets: "dict[Reference, Job]" = field(init=False)
-    known: dict[str, Any] = field(init=False)
-    element: Any = None
-    filled: int = 0
-    keys: Sequence[Claim] = ()
-    needs: Sequence[Need] = ()
+    refusal: Error | None = None
+    writes: bool = True
+    confirm: bool | Hook = False
     alone: bool = False
+    keys: Sequence[Claim] = ()
+    claims: Sequence[Claim] = ()
+    needs: Sequence[Need] = ()
+    sources: "Sequence[Job]" = ()
+    preconditions: "Sequence[Job]" = ()
+    links: "Links | None" = None
     taint: tuple[str, ...] = ()
     secret: bool = False
-    borrowed: list[Any] | None = None
-
-    reason: str = ""
-    decision: Decision | None = None
-    priority: float = 0.0
-    since: float = 0.0
-    waited: dict[str, float] | None = None
-    started: float | None = None
-    live: "Sequence[Attempt]" = ()
-    threads: int = 0
-    unknown: Error | None = None
-    outcome: Result | None = None
-    result: Result | None = None
-    document: "Document | None" = None
-    flight: "Flight | None" = None
-    intended: bool = False
-    recorded: bool = False
-    span: "Span | None" = None
+    concealed: bool = False
+    risk: str = ""
+    parent: "Job | None" = None
+    item: int | None = None
+    json: str | None = None
+    document: Document | None = None
 
     @property
-    def place(self) -> str:
-        """Names it within its batch, in the journal."""
-        return str(self.position) if self.item is None else f"{self.position}.{self.item}"
+    def untrusted(self) -> tuple[str, ...]:
+        """The `untrusted` tools that the call's value would come from."""
+        if self.tool is not None and self.tool.untrusted and self.name not in self.taint:
+            return (*self.taint, self.name)
+        return self.taint
+
+    @property
+    def holds_secret(self) -> bool:
+        """Whether the call's value may hold something sensitive."""
+        tool = self.tool
+        gives = tool is not None and (tool.sensitive or tool.returns_secrets)
+        return gives or self.secret or self.concealed
+
+    @property
+    def idempotent(self) -> bool:
+        """Whether running the call twice does no more than running it once."""
+        return not self.writes or (self.tool is not None and self.tool.idempotent)
 
     def copy_arguments(self) -> dict[str, Any]:
-        """For code that may change them. Defaults are the host's own objects, and stay shared."""
+        """The arguments, for code that may change them. Defaults are not the model's, and stay."""
         assert self.arguments is not None
         return {
-            name: value if type(value) is str or name not in self.given else deepcopy(value)
+            name: value if type(value) in _IMMUTABLE or name not in self.given else deepcopy(value)
             for name, value in self.arguments.items()
         }
 
-    def note_wait(self, cause: str, seconds: float) -> None:
-        if self.waited is None:
-            self.waited = {}
-        self.waited[cause] = self.waited.get(cause, 0.0) + seconds
+
+_IMMUTABLE = frozenset({str, int, float, bool})
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Links:
+    """A call's references, and how far they have been followed.
+
+    Attributes:
+        references: All of them, in the order written.
+        by_parameter: The same, by the parameter that they stand in.
+        templates: By parameter still to be filled, its value and the references still awaited.
+        targets: The call that each reference names.
+        known: The validated values so far of the parameters that keys depend on.
+        element: For an item of an `[each]` call, its element of the list.
+        filled: How many characters references have put in.
+        borrowed: The parts of sensitive values that references have put in.
+        exposed: The parameters that take a sensitive value but are not marked `Sensitive`.
+    """
+
+    references: list[Reference]
+    by_parameter: dict[str, list[Reference]]
+    templates: dict[str, tuple[Any, list[Reference]]]
+    targets: dict[Reference, Job] = field(default_factory=dict)
+    known: dict[str, Any] = field(default_factory=dict)
+    element: Any = None
+    filled: int = 0
+    borrowed: list[Any] = field(default_factory=list)
+    exposed: Sequence[str] = ()
+
+    @property
+    def each(self) -> list[Reference]:
+        """The references that repeat the call for every element of a list."""
+        return [reference for reference in self.references if Spread.EACH in reference.path]

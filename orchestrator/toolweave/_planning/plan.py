@@ -1,26 +1,41 @@
 """What a batch would do, without running any of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from .._base.errors import shorten
-from .._scheduling.claims import ALL_WRITES, describe
-from .edges import Edge, Edges
+from .._base.errors import printable, shorten
+from .._scheduling.claim_table import Lane, lanes_entered, lanes_opposed
+from .._scheduling.claims import Claim
+from .edges import Edge, Edges, describe_edge, direct_edges
 from .job import Job
 
 if TYPE_CHECKING:
     import networkx as nx
 
+_SHOWN = 20
+"""How many of the calls that one call waits for are put into words or drawn."""
+
 
 class Plan:
-    """A batch's calls and the edges between them.
+    """A batch's calls and the edges between them, from `Orchestrator.plan`.
 
     A key that awaits a reference appears widened, so a run may overlap more than its plan shows.
+
+    Example:
+        ```python
+        print(orchestrator.plan(calls).explain())
+        ```
     """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs = jobs
+
+    @property
+    def claims(self) -> list[Claim]:
+        """All that the calls which can run would touch, as pairs of a key and a mode."""
+        return list({claim: None for job in self._jobs if not job.refusal for claim in job.claims})
 
     @cached_property
     def graph(self) -> "nx.DiGraph[int]":
@@ -28,62 +43,74 @@ class Plan:
         import networkx as nx
 
         graph: nx.DiGraph[int] = nx.DiGraph()
-        for job in sorted(self._jobs, key=lambda job: job.position):
-            error = job.refusal and f"{job.refusal.code}: {job.refusal.message}"
-            graph.add_node(job.position, id=job.call.id, name=job.name, error=error)
-        edges = Edges()
-        for job in self._jobs:
-            for edge in edges.add(job):
-                source = edge.source.position
-                graph.add_edge(source, job.position, kind=edge.kind, reason=reason(edge, job))
+        incoming = list(self._incoming(None))
+        for job, _ in incoming:
+            graph.add_node(job.position, id=job.call.id, name=job.name, error=_error(job))
+        for job, edges in incoming:
+            for edge in edges:
+                reason = describe_edge(edge, job)
+                graph.add_edge(edge.source.position, job.position, kind=edge.kind, reason=reason)
         return graph
 
     def critical_path(self) -> list[int]:
         """The positions along the chain with the most calls."""
-        import networkx as nx
-
-        return nx.dag_longest_path(self.graph)
+        # Each lane remembers the longest chain that ends in it, so no edge is spelled out.
+        longest: dict[Lane, Job] = {}
+        length: dict[Job, int] = {}
+        before: dict[Job, Job | None] = {}
+        for job in self._jobs:
+            ahead = [longest[lane] for lane in lanes_opposed(job.claims) if lane in longest]
+            before[job] = best = max(
+                [*direct_edges(job), *ahead], key=length.__getitem__, default=None
+            )
+            length[job] = 1 if best is None else length[best] + 1
+            for lane in lanes_entered(job.claims):
+                if lane not in longest or length[longest[lane]] < length[job]:
+                    longest[lane] = job
+        path = []
+        last = max(length, key=length.__getitem__, default=None)
+        while last is not None:
+            path.append(last.position)
+            last = before[last]
+        return path[::-1]
 
     def explain(self) -> str:
-        """Each call, and what it waits for."""
+        """Each call and what it waits for, a line for each of the nearest 20."""
         lines = []
-        for position, node in self.graph.nodes(data=True):
-            incoming = sorted(self.graph.pred[position].items())
-            notes = [f"waits for {source}: {edge['reason']}" for source, edge in incoming]
-            if node["error"]:
-                notes = [f"will not run: {node['error']}"]
-            head = f"{position} {shorten(str(node['name']))}"
-            lines += [_printable(f"{head} {note}") for note in notes or ["waits for nothing"]]
+        for job, edges in self._incoming(_SHOWN + 1):
+            notes = [
+                f"waits for {edge.source.position}: {describe_edge(edge, job)}"
+                for edge in edges[-_SHOWN:]
+            ]
+            if len(edges) > _SHOWN:
+                notes.append("waits for earlier calls too")
+            if error := _error(job):
+                notes = [f"will not run: {error}"]
+            head = f"{job.position} {shorten(str(job.name))}"
+            lines += [printable(f"{head} {note}") for note in notes or ["waits for nothing"]]
         return "\n".join(lines)
 
     def to_mermaid(self) -> str:
-        """A flowchart: data edges are solid, resource edges dotted."""
-        lines = ["flowchart LR"]
-        for position, node in self.graph.nodes(data=True):
-            name = str(node["name"])
-            lines.append(f'    c{position}["{position} {_label(name)}"]')
-        for source, target, edge in self.graph.edges(data=True):
-            arrow = "-->" if edge["kind"] == "data" else "-.->"
-            lines.append(f'    c{source} {arrow}|"{_label(edge["reason"])}"| c{target}')
-        return "\n".join(lines)
+        """A flowchart with the nearest 20 edges into each call. Only data edges are solid."""
+        nodes, arrows = [], []
+        for job, edges in self._incoming(_SHOWN):
+            nodes.append(f'    c{job.position}["{job.position} {_label(str(job.name))}"]')
+            for edge in edges[-_SHOWN:]:
+                arrow = "-->" if edge.kind == "data" else "-.->"
+                label = _label(describe_edge(edge, job))
+                arrows.append(f'    c{edge.source.position} {arrow}|"{label}"| c{job.position}')
+        return "\n".join(["flowchart LR", *nodes, *arrows])
+
+    def _incoming(self, limit: int | None) -> Iterator[tuple[Job, list[Edge]]]:
+        """Each job with the edges into it, both by position."""
+        edges = Edges(limit)
+        found = {job: edges.add(job) for job in self._jobs}
+        for job in sorted(found, key=attrgetter("position")):
+            yield job, sorted(found[job], key=attrgetter("source.position"))
 
 
-def reason(edge: Edge, job: Job) -> str:
-    source = edge.source.position
-    if edge.claims is None:
-        return f"{job.position} uses the value of {source}"
-    (theirs, their_mode), (ours, our_mode) = edge.claims
-    if ALL_WRITES in (theirs, ours):
-        alone = source if edge.source.alone else job.position
-        return f"{alone} keeps its order with every write (approval or serial_writes)"
-    their_key, our_key = (shorten(describe(key), 200) for key in (theirs, ours))
-    if theirs == ours and their_mode == our_mode:
-        return f"both {our_mode.removesuffix('s')} {our_key}"
-    return f"{source} {their_mode} {their_key}, {job.position} {our_mode} {our_key}"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _error(job: Job) -> str | None:
+    return None if job.refusal is None else f"{job.refusal.code}: {job.refusal.message}"
 
 
 def _label(text: str) -> str:
@@ -91,5 +118,5 @@ def _label(text: str) -> str:
     plain = " _-.,/()"
     return "".join(
         char if char.isalnum() or char in plain else f"#{ord(char)};"
-        for char in _printable(shorten(text, 200))
+        for char in printable(shorten(text, 200))
     )

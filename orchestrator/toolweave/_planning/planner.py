@@ -1,149 +1,180 @@
-"""Turns calls into jobs: their tools, their sources, their claims and their order."""
+"""Turns calls into jobs: finds their tools and the calls that they use, and puts them in order."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any
 
 from .._base.calls import Call, Error
-from .._base.errors import Refusal, as_tool_error, listing, mask, nearest, shorten
-from .._base.json import arguments_text, check_depth, parse_arguments
-from .._scheduling.claims import ALL_WRITES, ANYTHING, READ, WRITE, Claim
+from .._base.errors import Refusal, listing, nearest, shorten
+from .._base.json import arguments_text, parse_arguments
+from .._base.options import RunOptions
+from .._scheduling.claims import WRITE, Claim
+from .._scheduling.keys import ANYTHING
 from .._scheduling.scheduler import ITEM_SPACE
 from .._tools.coercion import Mismatch
-from .job import Job
-from .references.syntax import Document, Filler, Reference, Spread, may_refer, scan
+from .binding import Binder
+from .config import Config
+from .job import Job, Links
+from .references.syntax import Reference, Spread, Text, may_refer, same_tool, scan
 
-if TYPE_CHECKING:
-    from .._orchestrator import Orchestrator
+_MAX_PRECONDITIONS = 64
+"""How many preconditions that have yet to succeed one batch may have. Each write waits for all."""
 
 
-class Planner:
-    """One batch's jobs. A call that cannot run becomes a job with a `refusal`.
+class Planner(Binder):
+    """Makes the jobs of one batch. A call that cannot run becomes a job with a `refusal`.
 
     Attributes:
         jobs: By position.
-        offered: The tools that may be called, if not all.
+        offered: The names of the tools that may be called, if not all may.
+        references: Whether arguments are scanned for references.
+        concealing: Later jobs are kept out of every record.
     """
 
-    __slots__ = ("_by_id", "_count", "_host", "_spent", "caller", "deps", "jobs", "offered")
+    __slots__ = ("_by_id", "_preconditions", "concealing", "jobs", "offered", "references")
 
-    def __init__(
-        self, host: "Orchestrator", caller: Any, deps: Any, offered: Collection[str] | None
-    ) -> None:
-        self._host = host
-        self.caller = caller
-        self.deps = deps
-        self.offered = offered
+    def __init__(self, config: Config, options: RunOptions) -> None:
+        self.config = config
         self.jobs: list[Job] = []
+        self.count = self.spent = 0
+        self.concealing = False
         self._by_id: tuple[dict[str, list[Job]], int] | None = None
-        self._count = 0
-        self._spent = 0
+        self._preconditions: Sequence[Job] = ()
+        self.caller = options.get("caller")
+        self.deps = options.get("deps")
+        self.configure(options)
 
-    def whole(self, calls: Sequence[Call]) -> list[Job]:
-        """A complete batch's jobs, in the order they are to run."""
-        self._count = len(calls)
-        referring = []
-        for call in calls:
-            if (job := self._admit(call)).references:
-                referring.append(job)
-        if not referring:
-            return self.jobs
-        for job in referring:
-            self._link(job)
-        ordered = self.jobs
-        if any(source.position >= job.position for job in referring for source in job.sources):
-            ordered = self._reorder()
-        for job in ordered:
-            if job.references:
-                self._await_sources(job)
-        return ordered
+    def configure(self, options: RunOptions) -> None:
+        """Take `only`, `untrusted` and `references`, which a resumed batch has from the journal."""
+        only = options.get("only")
+        self.distrusted = bool(options.get("untrusted"))
+        self.references = options.get("references", True)
+        self.offered: Collection[str] | None = None
+        if only is not None or self.distrusted or self.config.read_only:
+            offered = self.config.offered(only, self.distrusted)
+            self.offered = dict.fromkeys(tool.name for tool in offered)
 
-    def next(self, call: Call) -> Job:
-        """The job for the next call of a stream."""
-        self._count += 1
-        job = self._admit(call)
-        if job.references:
-            self._link(job)
-            if job in job.sources:
-                self._refuse(job, Error("dependency_cycle", "It uses its own value."))
-            self._await_sources(job)
-        return job
+    def distrust(self) -> None:
+        """Plan later calls as under `untrusted=True`."""
+        only = None if self.offered is None else list(self.offered)
+        self.configure({"only": only, "untrusted": True, "references": self.references})
+
+    def conceal(self) -> None:
+        """Keep the arguments and values of later calls out of every record."""
+        self.concealing = True
 
     @property
     def overfull(self) -> bool:
-        return self._count > self._host.sizes.max_calls
+        """Whether the batch has more calls than it may."""
+        return self.count > self.config.sizes.max_calls
+
+    def add(self, calls: Sequence[Call]) -> list[Job]:
+        """The jobs of the batch's next calls, in the order that they are to run.
+
+        A reference may name any earlier call, or by its id a later one among these.
+        """
+        self.count += len(calls)
+        jobs = [self._admit(call) for call in calls]
+        if referring := [job for job in jobs if job.links is not None]:
+            for job in referring:
+                self._link(job)
+            if any(source.position >= job.position for job in referring for source in job.sources):
+                jobs = self._reorder(jobs)
+            for job in jobs:
+                if job.links is not None:
+                    self._inherit(job, job.links)
+        if self.config.has_preconditions:
+            for job in jobs:
+                self._guard(job)
+        return jobs
+
+    def keys_of(self, call: Call, unknown: Collection[str]) -> Sequence[Claim]:
+        """The keys of a call on its own. They widen for references and for `unknown` parameters."""
+        job = self._admit(call)
+        if job.tool is None or (job.arguments is not None and not unknown):
+            return job.keys
+        job.links = links = job.links or Links([], {}, {})
+        job.arguments, job.writes = None, not job.tool.read_only
+        for name in job.tool.declaration.names - links.templates.keys() - set(unknown):
+            with suppress(Mismatch):
+                links.known[name] = job.tool.signature.validate_one(name, job.given)
+        self.redeclare(job)
+        return job.keys
 
     def _admit(self, call: Call) -> Job:
-        host = self._host
-        job = Job()
+        config, name = self.config, call.name
+        position = len(self.jobs) + 1
+        tool = config.tools.get(name) if isinstance(name, str) else None
+        job = Job(call, name, position, position * ITEM_SPACE, tool, {})
         self.jobs.append(job)
-        job.position = position = len(self.jobs)
-        job.order = position * ITEM_SPACE
-        job.call = call
-        job.name = call.name
+        if self.count > config.sizes.max_calls:
+            message = f"A batch may have at most {config.sizes.max_calls:,} calls."
+            job.tool = None
+            job.refusal = Error("too_large", message, False, "Send fewer calls at a time.")
+            return job
+        if self.concealing:
+            job.concealed = True
+        if tool is None:
+            self._refuse_unknown(job)
+            return job
+        job.writes, job.confirm = not tool.read_only, tool.confirm
         try:
-            if self._count > host.sizes.max_calls:
-                message = f"A batch may have at most {host.sizes.max_calls:,} calls."
-                raise Refusal("too_large", message, "Send fewer calls at a time.")
-            if not isinstance(call.name, str) or call.name not in host.tools:
-                raise self._unknown(job)
-            job.tool = tool = host.tools[call.name]
-            if not tool.read_only:
-                job.writes = True
-            if tool.confirm or (job.writes and (host.serial_writes or host._policy_asks)):
-                job.alone = True
             job.text = text = arguments_text(call.arguments)
-            job.given = given = parse_arguments(text, host.sizes, tool.signature.keeps_digits)
-            if self.offered is not None and call.name not in self.offered:
-                message = f"The tool '{call.name}' is not available here."
+            job.given = parse_arguments(text, config.sizes, tool.signature.keeps_digits)
+            if self.offered is not None and name not in self.offered:
+                message = f"The tool '{name}' is not available here."
                 raise Refusal("permission_denied", message, "Use only the tools you were given.")
-            if not (may_refer(text) and self._scan(job)):
-                job.arguments = tool.signature.validate(given)
-                self._declare(job)
+            if not (self.references and may_refer(text) and self._scan(job)):
+                job.arguments = tool.signature.validate(job.given)
+                self.declare(job)
         except Refusal as refusal:
-            self._refuse(job, refusal.error)
-            if len(job.text) > host.sizes.max_argument_size:
+            self.refuse(job, refusal.error)
+            if len(job.text) > config.sizes.max_argument_size:
                 job.text = shorten(job.text, 4096)  # or its audit record would parse it after all
         return job
 
-    def _unknown(self, job: Job) -> Refusal:
+    def _refuse_unknown(self, job: Job) -> None:
         with suppress(Refusal):
-            job.text = arguments_text(job.call.arguments)
-        names = self._host.tools if self.offered is None else self.offered
+            job.text = shorten(
+                arguments_text(job.call.arguments), self.config.sizes.max_argument_size
+            )
+        names = self.config.tools if self.offered is None else self.offered
         close = nearest(str(job.name), names)
         advice = f"Did you mean {' or '.join(close)}?" if close else f"Tools: {listing(names)}."
-        return Refusal("unknown_tool", f"There is no tool '{shorten(str(job.name))}'.", advice)
-
-    def _refuse(self, job: Job, error: Error) -> None:
-        job.refusal, job.sources, job.references = error, (), ()
-        if not hasattr(job, "tool"):
-            job.writes = True
-            job.claims = job.keys = [] if self.overfull else [(ANYTHING, WRITE)]
-        else:
-            job.known = {}
-            job.claims = self.claims(job)
+        message = f"There is no tool '{shorten(str(job.name))}'."
+        job.refusal = Error("unknown_tool", message, False, advice)
+        job.keys = job.claims = [(ANYTHING, WRITE)]
 
     def _scan(self, job: Job) -> bool:
-        job.templates, job.references = {}, []
+        """Undo the job's escapes, and find its references. Returns whether it has any."""
+        assert job.tool is not None
+        links = Links([], {}, {})
         for name, value in job.given.items():
-            found: list[Reference] = []
-            marks = job.tool.marks.get(name)
-            template = None if name in job.tool.verbatim else scan(value, found, marks)
-            if found:
-                job.templates[name] = template, found
-                job.references += found
-        return bool(job.references)
+            if name not in job.tool.verbatim:
+                found: list[Reference] = []
+                template = scan(value, found, job.tool.marks.get(name))
+                if found:
+                    links.templates[name] = template, list(found)
+                    links.by_parameter[name] = found
+                    links.references += found
+                else:
+                    job.given[name] = template
+        if links.references:
+            job.links = links
+        return job.links is not None
 
     def _link(self, job: Job) -> None:
+        links = job.links
+        assert links is not None
         try:
-            job.targets = {one: self._target(job, one) for one in job.references}
-            lists = {(job.targets[one], _list_path(one)): one for one in _each(job)}
+            links.targets = {one: self._target(job, one) for one in links.references}
+            lists = {(links.targets[one], one.list_path): one for one in links.each}
             if len(lists) > 1:
                 lists.popitem()[1].fail("every [each] of a call must be over the same list")
-            job.sources = sorted(set(job.targets.values()), key=lambda source: source.position)
+            job.sources = sorted(set(links.targets.values()), key=attrgetter("position"))
         except Refusal as refusal:
-            self._refuse(job, refusal.error)
+            self.refuse(job, refusal.error)
 
     def _target(self, job: Job, reference: Reference) -> Job:
         if isinstance(reference.target, int):
@@ -155,7 +186,7 @@ class Planner:
             if len(named) != 1:
                 reference.fail(f"{len(named) or 'no'} calls have the id '{reference.target}'")
             target = named[0]
-        if reference.tool and _letters(reference.tool) != _letters(str(target.name)):
+        if reference.tool and not same_tool(reference.tool, str(target.name)):
             reference.fail(
                 f"call {target.position} is {shorten(str(target.name))}, not {reference.tool}",
                 "Count this turn's calls from 1, in the order written.",
@@ -171,195 +202,71 @@ class Planner:
         self._by_id = index, len(self.jobs)
         return index.get(id, [])
 
-    def _reorder(self) -> list[Job]:
+    def _reorder(self, jobs: list[Job]) -> list[Job]:
         """Move each call that is named before its place up to just before the first to need it."""
         import networkx as nx
 
+        first = jobs[0].position
         needs: nx.DiGraph[int] = nx.DiGraph()
-        needs.add_edges_from((0, job.position) for job in self.jobs)
-        needs.add_edges_from((job.position, s.position) for job in self.jobs for s in job.sources)
+        needs.add_edges_from((0, job.position) for job in jobs)
+        for job in jobs:
+            later = (source.position for source in job.sources if source.position >= first)
+            needs.add_edges_from((job.position, position) for position in later)
         for members in list(nx.strongly_connected_components(needs)):
             if len(members) > 1 or needs.has_edge(min(members), min(members)):
-                message = f"Calls {listing(sorted(members))} use each other's values in a circle."
-                error = Error("dependency_cycle", message, False, "Break the circle.")
+                circle = f"Calls {listing(sorted(members))} use each other's values in a circle."
+                message = circle if len(members) > 1 else "It uses its own value."
                 for position in members:
                     needs.remove_edges_from(list(needs.out_edges(position)))
-                    self._refuse(self.jobs[position - 1], error)
+                    error = Error("dependency_cycle", message, False, "Break the circle.")
+                    self.refuse(self.jobs[position - 1], error)
         ordered = [self.jobs[one - 1] for one in nx.dfs_postorder_nodes(needs, 0) if one]
-        for rank, job in enumerate(ordered, 1):
+        for rank, job in enumerate(ordered, first):
             job.order = rank * ITEM_SPACE
         return ordered
 
-    def _await_sources(self, job: Job) -> None:
-        if job.refusal:
-            return
-        taint = {name: None for source in job.sources for name in untrusted_in(source)}
-        job.taint = tuple(taint)
-        job.secret = any(holds_secret(source) for source in job.sources)
-        job.alone = job.alone or (job.writes and bool(taint))
-        job.known = {}
-        job.claims = self.narrow(job)
+    def _inherit(self, job: Job, links: Links) -> None:
+        """Pass on to the job what its sources' values are marked as."""
+        assert job.tool is not None
+        job.taint = tuple({name: None for source in job.sources for name in source.untrusted})
+        job.secret = any(source.holds_secret for source in job.sources)
+        if job.secret:
+            templates = {name: template for name, (template, _) in links.templates.items()}
+            unmarked = _unmarked(templates, job.tool.secrets, "")
+            links.exposed = list(
+                {name: None for name, one in unmarked if links.targets[one].holds_secret}
+            )
+        self.order(job)
+        self.narrow(job)
 
-    def narrow(self, job: Job) -> list[Claim]:
-        """The job's claims, given the values that have arrived."""
-        assert job.templates is not None
-        for name in job.tool.declaration.names - job.known.keys():
-            # A problem here is reported by `bind`, with the rest.
-            with suppress(Refusal, Mismatch):
-                if name in job.templates:
-                    # Those that have arrived are struck off, so none is looked at twice.
-                    awaited = job.templates[name][1]
-                    while awaited and _usable(job, awaited[-1]):
-                        awaited.pop()
-                    if awaited:
-                        continue
-                    self._fill(job, name)
-                job.known[name] = job.tool.signature.validate_one(name, job.given)
-        return self.claims(job)
-
-    def claims(self, job: Job) -> list[Claim]:
-        """Works the claims out afresh, which for files means looking at the disk again."""
-        if hasattr(job, "tool"):
-            try:
-                values = job.known if job.arguments is None or job.refusal else job.arguments
-                job.keys = job.tool.declaration.claims(values, self.caller, self.deps)
-            except Exception:  # `bind` reports it
-                job.keys = [(ANYTHING, WRITE if job.writes else READ)]
-        return self.ordered_among_writes(job)
-
-    def ordered_among_writes(self, job: Job) -> list[Claim]:
-        if job.alone:
-            return [*job.keys, (ALL_WRITES, WRITE)]
-        if job.writes and self._host._orders_writes:
-            return [*job.keys, (ALL_WRITES, READ)]
-        return list(job.keys)
-
-    def bind(self, job: Job) -> None:
-        """Fill in and validate the arguments of a job whose sources have all succeeded."""
-        for name in list(job.templates or ()):
-            self._fill(job, name)
-        check_depth(job.given, self._host.sizes)
-        job.arguments = job.tool.signature.validate(job.given)
-        self._declare(job)
-
-    def _declare(self, job: Job) -> None:
-        tool, arguments = job.tool, job.arguments
-        assert arguments is not None
-        try:
-            keys = tool.declaration.claims(arguments, self.caller, self.deps)
-            if tool.needs:
-                job.needs = [need(arguments, self.caller, self.deps) for need in tool.needs]
-        except Refusal:
-            raise
-        except Exception as error:
-            cause = mask(as_tool_error(error).message)
-            raise Refusal("tool_error", f"Not run: its keys or limits failed. {cause}") from None
-        job.keys = keys
-        if not job.references or job.parent:  # else the scheduler holds its wider claims
-            job.claims = self.ordered_among_writes(job) if job.writes or job.alone else keys
-
-    def _fill(self, job: Job, name: str) -> None:
-        assert job.templates is not None
-        sizes = self._host.sizes
-        room = min(sizes.max_resolved_size, sizes.max_batch_size - self._spent + job.filled)
-        filler = Filler(partial(_look_up, job), job.tool.marks.get(name, {}), room, job.filled)
-        try:
-            job.given[name] = filler.fill(job.templates[name][0], name)
-        except Refusal:
-            raise
-        except Exception as error:  # from the user's quoting function
-            raise Refusal("tool_error", mask(as_tool_error(error).message)) from None
-        del job.templates[name]
-        self._spent += filler.size - job.filled
-        job.filled = filler.size
-
-    def items(self, job: Job) -> list[Job] | None:
-        """One job per element, if this is an `[each]` call."""
-        reference = next(iter(_each(job)), None)
-        if reference is None or job.parent:
-            return None
-        document = _document(job.targets[reference])
-        elements = document.elements(reference, document.part(reference, _list_path(reference)))
-        sizes = self._host.sizes
-        room = min(sizes.max_items, sizes.max_calls - self._count)
-        if len(elements) > room:
-            message = f"[each] would make {len(elements):,} calls; the limit is {room:,}."
-            raise Refusal("too_large", message, "Ask for a shorter list.")
-        self._count += len(elements)
-        return [self._item(job, index, element) for index, element in enumerate(elements)]
-
-    def _item(self, job: Job, index: int, element: Any) -> Job:
-        item = Job()
-        for name in _INHERITED:
-            setattr(item, name, getattr(job, name))
-        item.parent, item.item, item.element = job, index, element
-        item.borrowed = job.borrowed and list(job.borrowed)
-        item.order = job.order + 1 + index
-        item.given, item.known = dict(job.given), dict(job.known)
-        item.templates = {n: (one, list(left)) for n, (one, left) in (job.templates or {}).items()}
-        item.claims = self.narrow(item)
-        try:
-            self.bind(item)
-        except Refusal as refusal:
-            item.refusal = refusal.error
-        return item
+    def _guard(self, job: Job) -> None:
+        """Give a write the preconditions ahead of it, and note the job if it is one itself."""
+        if job.writes:
+            job.preconditions = self._preconditions
+        if job.tool is not None and job.tool.precondition:
+            unmet = [one for one in self._preconditions if one.json is None]
+            if len(unmet) < _MAX_PRECONDITIONS:
+                self._preconditions = [*unmet, job]
+            else:
+                message = f"A batch may have at most {_MAX_PRECONDITIONS} calls that guard writes."
+                self.refuse(job, Error("too_large", message, False, "Send fewer calls at a time."))
+                self._preconditions = [*unmet[1:], job]  # its refusal skips the writes behind it
 
 
-_INHERITED = (
-    *("position", "name", "call", "tool", "text", "writes", "alone"),
-    *("references", "targets", "taint", "secret", "after"),
-)
-
-
-def untrusted_in(job: Job) -> tuple[str, ...]:
-    """The `untrusted` tools that the job's value would come from."""
-    if hasattr(job, "tool") and job.tool.untrusted and job.name not in job.taint:
-        return (*job.taint, job.name)
-    return job.taint
-
-
-def holds_secret(job: Job) -> bool:
-    """Whether the job's value may hold something sensitive."""
-    tool = getattr(job, "tool", None)
-    return job.secret or (tool is not None and (tool.sensitive or tool.returns_secrets))
+def _unmarked(
+    template: Any, secrets: Collection[str], name: str
+) -> Iterator[tuple[str, Reference]]:
+    """The references in a template that are under no key in `secrets`, each with its key."""
+    if type(template) is Text:
+        yield from ((name, part) for part in template.parts if isinstance(part, Reference))
+    elif type(template) is list:
+        for inner in template:
+            yield from _unmarked(inner, secrets, name)
+    elif type(template) is dict:
+        for key, inner in template.items():
+            if key not in secrets:
+                yield from _unmarked(inner, secrets, key)
 
 
 def _letters(name: str) -> str:
-    """A model writes a tool's name as it was shown, which a provider's rules may have changed."""
     return "".join(filter(str.isalnum, name))
-
-
-def _each(job: Job) -> list[Reference]:
-    return [reference for reference in job.references if Spread.EACH in reference.path]
-
-
-def _list_path(reference: Reference) -> tuple[Any, ...]:
-    return reference.path[: reference.path.index(Spread.EACH)]
-
-
-def _usable(job: Job, reference: Reference) -> bool:
-    result = job.targets[reference].result
-    return (
-        result is not None
-        and result.ok
-        and (job.parent is not None or Spread.EACH not in reference.path)
-    )
-
-
-def _document(job: Job) -> Document:
-    if job.document is None:
-        assert job.result is not None
-        job.document = Document(job.result.json, holds_secret(job))
-    return job.document
-
-
-def _look_up(job: Job, reference: Reference) -> Any:
-    document, path = _document(job.targets[reference]), reference.path
-    if Spread.EACH in path:
-        value = document.walk(job.element, path[path.index(Spread.EACH) + 1 :], reference)
-    else:
-        value = document.part(reference, path)
-    if holds_secret(job.targets[reference]):
-        job.borrowed = job.borrowed or []
-        job.borrowed.append(value)
-    return value

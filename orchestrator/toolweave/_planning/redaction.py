@@ -2,34 +2,20 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
+from dataclasses import fields as fields_of
+from dataclasses import is_dataclass
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
+from pydantic.fields import FieldInfo
 
 from .._base.errors import MASK
 from .._base.json import jsonable, leaves, read_back
 from .job import Job
-from .planner import holds_secret
 
 _INSIDE_WORD = re.compile(r"\B")
-
-
-class Guarded(dict[str, Any]):
-    """A request's arguments. Code reads them all, but printing leaves out the `hidden` ones."""
-
-    hidden: Collection[str] = ()
-
-    def __repr__(self) -> str:
-        return repr({name: MASK if name in self.hidden else self[name] for name in self})
-
-
-def guarded(arguments: Mapping[str, Any], hidden: Collection[str]) -> Mapping[str, Any]:
-    if hidden:
-        arguments = Guarded(arguments)
-        arguments.hidden = hidden
-    return arguments
 
 
 class Secrets:
@@ -38,16 +24,21 @@ class Secrets:
     def __init__(self) -> None:
         self._spellings: dict[str, None] = {}
         self._by_length: dict[int, set[str]] = {}
-        self._prompt: Any = None
+
+    @property
+    def spellings(self) -> Collection[str]:
+        """Every form in which a secret seen so far might be written."""
+        return self._spellings.keys()
 
     def learn(self, job: Job) -> None:
-        found = list(job.borrowed or ())
-        if hasattr(job, "given") and job.tool.secrets:
+        """Take note of the secrets in the job's arguments."""
+        found = [] if job.links is None else list(job.links.borrowed)
+        if job.tool is not None and job.tool.secrets:
             _hide(job.given, job.tool.secrets, found)
             # Validation may have trimmed or converted it, or supplied it as a default.
             for name, value in (job.arguments or {}).items():
                 if name in job.given or name in job.tool.secrets:
-                    _hide({name: _revealed(value)}, job.tool.secrets, found)
+                    _hide({name: revealed(value)}, job.tool.secrets, found)
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
@@ -61,16 +52,11 @@ class Secrets:
                 self.add(forms)
 
     def add(self, spellings: Collection[str]) -> None:
+        """Take note of secrets that were learnt elsewhere."""
         for spelling in spellings:
             if spelling not in self._spellings:
-                self._spellings[spelling] = self._prompt = None
+                self._spellings[spelling] = None
                 self._by_length.setdefault(len(spelling), set()).add(spelling)
-
-    def prompt(self, prompt: Any) -> Any:
-        """The batch's prompt, scrubbed once for all the records that repeat it."""
-        if self._prompt is None:
-            self._prompt = self.scrub(prompt)
-        return self._prompt
 
     def scrub(self, value: Any) -> Any:
         """A JSON value without the secrets."""
@@ -104,22 +90,11 @@ class Secrets:
                     ):
                         yield start, stop
 
-    def hidden(self, job: Job) -> list[str]:
-        """The parameters whose values hold a secret."""
-        if not self._spellings and not job.tool.secrets:
-            return []
-        keys, hidden = job.tool.secrets, []
-        for name, value in (job.arguments or {}).items():
-            plain = jsonable(value)
-            if name in keys or self.scrub(_hide(plain, keys, []) if keys else plain) != plain:
-                hidden.append(name)
-        return hidden
-
     def written(self, job: Job, any_secrets: bool) -> Any:
         """The arguments as the model wrote them, fit to record."""
-        keys = job.tool.secrets if hasattr(job, "tool") else ()
+        keys = () if job.tool is None else job.tool.secrets
         # In a call that was not understood, a secret may be under any key, or any tool's name.
-        if job.arguments is None and (keys or (any_secrets and not hasattr(job, "tool"))):
+        if job.concealed or (job.arguments is None and (keys or (any_secrets and not job.tool))):
             return MASK
         try:
             written = read_back(job.text or "{}")
@@ -131,29 +106,47 @@ class Secrets:
         """The arguments as the tool gets them, fit to record."""
         if job.arguments is None:
             return None
-        resolved = jsonable(job.arguments)
-        return self.scrub(_hide(resolved, job.tool.secrets, []) if job.tool.secrets else resolved)
+        return MASK if job.concealed else self.masked(job)
 
-    def value(self, job: Job) -> Any:
+    def masked(self, job: Job) -> Any:
+        """The validated arguments in JSON form, fit to show a person."""
+        assert job.tool is not None
+        plain, keys = jsonable(job.arguments), job.tool.secrets
+        return self.scrub(_hide(plain, keys, []) if keys else plain)
+
+    def value(self, job: Job, json_text: str) -> Any:
         """The job's value, fit to record."""
-        assert job.result is not None
-        if holds_secret(job):
+        if job.holds_secret:
             return MASK
         try:
-            return self.scrub(read_back(job.result.json))
+            return self.scrub(read_back(json_text))
         except ValueError:  # too deep to read back
-            return self.scrub(job.result.json)
+            return self.scrub(json_text)
 
 
-def _revealed(value: Any) -> Any:
-    """The JSON form, but with what each `SecretStr` holds."""
+def revealed(value: Any) -> Any:
+    """The JSON form of validated arguments, but with what each `SecretStr` holds."""
     if hasattr(value, "get_secret_value"):
         value = value.get_secret_value()
-    if isinstance(value, BaseModel):
-        value = dict(value)
+    if isinstance(value, BaseModel) and not isinstance(value, RootModel):
+        fields = type(value).model_fields
+        value = {_alias(fields.get(name)) or name: inner for name, inner in value}
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {one.name: getattr(value, one.name) for one in fields_of(value)}
     if isinstance(value, dict):
-        return {key: _revealed(inner) for key, inner in value.items()}
-    return [_revealed(inner) for inner in value] if isinstance(value, list) else jsonable(value)
+        return {_key(key): revealed(inner) for key, inner in value.items()}
+    if isinstance(value, set | frozenset):  # whose order differs from one process to the next
+        return sorted(map(revealed, value), key=repr)
+    return list(map(revealed, value)) if isinstance(value, list | tuple) else jsonable(value)
+
+
+def _alias(field: FieldInfo | None) -> str | None:
+    alias = field and field.validation_alias
+    return alias if isinstance(alias, str) else None
+
+
+def _key(key: Any) -> str:
+    return key if type(key) is str else str(jsonable(key))
 
 
 def _starts(text: str, length: int, secrets: set[str]) -> Iterator[int]:
@@ -185,3 +178,7 @@ def _hide(value: Any, keys: Collection[str], found: list[Any]) -> Any:
         return value
     found += (inner for key, inner in value.items() if key in keys)
     return {key: MASK if key in keys else _hide(inner, keys, found) for key, inner in value.items()}
+
+
+def guarded(arguments: Any, hidden: Any) -> Any:
+    return arguments

@@ -11,15 +11,19 @@ Rules:
 3. What an unsuccessful step does to later ones is settled as it leaves the table. Its claims are
    final then and every step it conflicts with is still waiting, so the outcome of a batch does not
    depend on the order in which its calls finish.
+4. A write also waits for its preconditions, and is skipped if one did not succeed.
+5. A failure does not skip the steps that were added once it had been `acknowledge`d. Whoever added
+   those knew of it.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
+from operator import attrgetter
 
 from .._base.calls import Error
-from .._base.errors import listing
+from .._base.errors import listing, shorten
 from .claim_table import ClaimTable, conflict
 from .claims import USE, WRITE, Claim
 
@@ -28,6 +32,8 @@ ITEM_SPACE = 1 << 32
 
 
 class Command(Enum):
+    """What the scheduler asks its driver to do about a step."""
+
     NARROW = auto()
     """Some values that the step uses have arrived. Report its claims with `narrow`."""
     BIND = auto()
@@ -39,13 +45,15 @@ class Command(Enum):
     SETTLE = auto()
     """It has its answer."""
     REKEY = auto()
-    """It may have made a link. `narrow` the steps it has `covered`, then report `release`."""
+    """It may have made a link. Report `rekey` until it returns False, then `release`."""
 
 
 NARROW, BIND, ASK, START, SETTLE, REKEY = Command
 
 
 class State(Enum):
+    """How far a step has got."""
+
     UNBOUND = auto()
     WAITING = auto()
     ASKING = auto()
@@ -59,23 +67,32 @@ UNBOUND, WAITING, ASKING, RUNNING, GONE = State
 
 @dataclass(slots=True, eq=False, repr=False)
 class Step:
-    """A call, as far as scheduling goes.
+    """A call, as far as scheduling goes. A driver makes it, and only this package changes it.
 
     Attributes:
-        missing: How many of its sources are unanswered.
+        order: Its place among the steps: a multiple of `ITEM_SPACE`, plus 1 + `item` for an item.
+        sources: The steps whose values it uses.
+        preconditions: The steps that must succeed before it may write.
+        parent: For an item of an `[each]` call, that call.
+        items: For an `[each]` call, the steps that it has given its place to.
+        dependents: The steps that wait for its value.
+        missing: How many of its sources, or of its items, are unanswered.
+        ran: Its answer came from its tool.
         cause: The step whose failure, denial or pause is at the root of this one being skipped.
         provisional: Its answer stands only until the batch is resumed.
+        acknowledged: The order from which its failure skips nothing, or 0.
         waited_for: What last held it back, as one of `CAUSES`.
         after: The step whose end let it go.
+        chain: The expected seconds of the longest chain of steps that starts with it.
     """
 
-    order: int = field(init=False)
-    position: int = field(init=False)
-    name: str = field(init=False)
-    claims: Sequence[Claim] = field(init=False)
+    order: int
+    position: int
+    name: str
+    claims: Sequence[Claim]
     writes: bool = False
-    needs_approval: bool = False
     sources: Sequence["Step"] = ()
+    preconditions: Sequence["Step"] = ()
     parent: "Step | None" = None
     item: int | None = None
 
@@ -85,52 +102,83 @@ class Step:
     dependents: "list[Step] | None" = None
     items: "Sequence[Step] | None" = None
     missing: int = 0
+    needs_approval: bool = False
     approved: bool = False
-    attempts: int = 0
+    ran: bool = False
     cause: "Step | None" = None
     provisional: bool = False
+    acknowledged: int = 0
     waited_for: str | None = None
     after: "Step | None" = None
+    chain: float = 0.0
+
+    @property
+    def priority(self) -> float:
+        """When capacity is short, the ready step with the highest goes first."""
+        return self.chain if self.parent is None else self.parent.chain
+
+    def take_wait(self) -> str | None:
+        """What has held the step back since this was last called, if anything."""
+        cause, self.waited_for = self.waited_for, None
+        return cause
 
     @property
     def label(self) -> str:
+        """Names the step to the model, such as `call 2 (refund)`."""
         item = "" if self.item is None else f"[{self.item}]"
         return f"call {self.position}{item} ({self.name})"
 
 
 class Scheduler:
-    """One batch's steps.
+    """Orders the steps of one batch.
+
+    Args:
+        rekeys: Whether a step may claim a file, whose key a write can change.
 
     Attributes:
+        commands: What the driver has yet to carry out, oldest first.
+        steps: All that have been added.
         unanswered: How many steps have no answer yet.
-        rekeys: Whether a step may claim a file, whose key a write can change.
+        left: If the driver sets this to a list, each step is appended as it leaves the table.
     """
 
     __slots__ = (
+        "_acknowledged",
         "_cut",
+        "_guarded",
         "_held",
         "_marks",
         "_open",
         "_table",
+        "_unguarded",
         "commands",
+        "left",
         "rekeys",
+        "steps",
         "unanswered",
     )
 
-    def __init__(self, *, rekeys: bool = False) -> None:
+    def __init__(self, rekeys: bool = False) -> None:
         self.commands: deque[tuple[Command, Step]] = deque()
+        self.steps: list[Step] = []
         self.unanswered = 0
+        self.left: list[Step] | None = None
         self.rekeys = rekeys
         self._table: ClaimTable[Step] = ClaimTable()
+        self._acknowledged = 0
         self._open = True
         self._cut: Error | None = None
         self._held: list[Step] = []
+        # Writes that wait for a precondition, and those whose precondition has just been answered.
+        self._guarded: dict[Step, list[Step]] = {}
+        self._unguarded: list[tuple[Step, Step | None]] = []
         # Steps that left the table without succeeding, by what that means for later ones.
         self._marks: dict[str, ClaimTable[Step]] = {}
 
     def add(self, step: Step) -> None:
         """The next step in order. If it has no sources, report as for `BIND` without being told."""
         self.unanswered += 1
+        self.steps.append(step)
         self._table.add(step.order, step, step.claims)
         if step.sources:
             for source in step.sources:
@@ -143,22 +191,29 @@ class Scheduler:
                 self._source_answered(step)
 
     def close(self, cut: Error | None = None) -> None:
-        """No more steps will come. With `cut`, the turn ended badly and no write may run."""
+        """Stop holding writes back. With `cut`, the model's turn ended badly and none may run."""
         self._open, self._cut = False, cut
         while self._held:
             held, self._held = self._held, []
             self._advance(held)
 
-    def narrow(self, step: Step, claims: Sequence[Claim]) -> None:
-        if claims != step.claims and step.state in (UNBOUND, WAITING):
+    def narrow(self, step: Step, claims: Sequence[Claim], writes: bool | None = None) -> None:
+        """More is known of what a step that has not started touches, or of whether it writes."""
+        if step.state is RUNNING or step.state is GONE:
+            return
+        if writes is not None:
+            step.writes = writes
+        if claims != step.claims:
             step.claims = claims
             woken = self._table.remove(step.order)
             self._table.add(step.order, step, claims)
             self._advance([step, *woken], step.after)
 
-    def bound(self, step: Step) -> None:
-        """Its arguments and claims are final, and it is permitted."""
+    def bound(self, step: Step, needs_approval: bool = False) -> None:
+        """The step's arguments and claims are final, and it is permitted."""
         step.state = WAITING
+        if needs_approval:
+            step.needs_approval = True
         if self._table.wait(step.order, step.claims):
             step.waited_for = "claims"
         elif self._reached(step):
@@ -168,31 +223,60 @@ class Scheduler:
         """An `[each]` step gives its place to its items. Report each as for `BIND`."""
         step.items, step.missing, step.state = items, len(items), GONE
         for item in items:
+            item.acknowledged = step.acknowledged
             self.add(item)
-        self._advance(self._table.remove(step.order), step.after)
         if not items:
             self._settle(step, None)
+        self._advance(self._table.remove(step.order), step.after)
 
     def approve(self, step: Step) -> None:
+        """The step that was asked about may run."""
         step.approved = True
         self.bound(step)
 
     def pause(self, step: Step, error: Error) -> None:
-        """Nobody is here to approve it."""
+        """Nobody is here to approve the step. It is answered with `error`, for now."""
         step.provisional = True
         self.answer(step, error)
 
-    def answer(self, step: Step, error: Error | None, *, still_running: bool = False) -> None:
-        """The step ran, or will not. If it is `still_running`, report `release` or `give_up`."""
+    def answer(
+        self, step: Step, error: Error | None, ran: bool = False, still_running: bool = False
+    ) -> None:
+        """The step `ran`, or will not. If it is `still_running`, report `release` or `give_up`."""
+        step.ran = ran
         self._settle(step, error)
         if still_running:
             self._skip_writes_behind(step)
+            self._advance(())
         elif step.state is RUNNING:
-            if woken := self._leave(step):
+            if (woken := self._leave(step)) or self._unguarded:
                 self._advance(woken, step)
         else:
             step.state = WAITING
             self._advance([step], step.after)
+
+    def abort(self, steps: Sequence[Step], stop: Callable[[Step], Error | None]) -> None:
+        """Answer those of the steps, and of their items, that have no answer yet.
+
+        Args:
+            steps: Those to end.
+            stop: Gives a step's answer. For one that runs, it gives None and stops it instead.
+        """
+        leaves = {one for step in steps for one in ([step] if step.items is None else step.items)}
+        # Last first, so that no step is skipped for another's having been cancelled.
+        for step in sorted(leaves, key=attrgetter("order"), reverse=True):
+            if not step.answered and (error := stop(step)) is not None and not step.answered:
+                self.answer(step, error)
+
+    def acknowledge(self, step: Step, order: int) -> None:
+        """Whoever adds the steps from `order` on has seen this one's answer."""
+        self._acknowledged = max(self._acknowledged, order)
+        for one in (step, *(step.items or ())):
+            if not one.acknowledged:
+                one.acknowledged = order
+                if one.state is GONE and one.items is None and _blocks_writes(one):
+                    self._marks[_fate(one)].remove(one.order)
+                    self._mark_failure(one)
 
     def release(self, step: Step) -> None:
         """An answered step has no more reason to keep its place."""
@@ -209,12 +293,28 @@ class Scheduler:
         """The waiting steps whose file keys `step` may have changed."""
         keys = [key for key, mode in step.claims if mode == WRITE and key[:1] in ((), ("file",))]
         found = {other for key in keys for other in self._table.covered(step.order, key)}
-        return sorted(found, key=lambda other: other.order)
+        return sorted(found, key=attrgetter("order"))
+
+    def rekey(self, step: Step, claims_of: Callable[[Step], Sequence[Claim]]) -> bool:
+        """On `REKEY`: narrow the steps that are `covered`. Returns whether to do so once more.
+
+        `covered` stops at the next write of the same key. If that one moves, there may be others.
+        """
+        moved = False
+        for other in self.covered(step):
+            if other.state in (UNBOUND, WAITING):
+                before = other.claims
+                self.narrow(other, claims_of(other))
+                moved = moved or other.claims != before
+        return moved
 
     def _advance(self, steps: Sequence[Step], after: Step | None = None) -> None:
         # A loop, not recursion: one failure can pass down a line of 10,000 writes.
         work = deque((step, after) for step in steps)
-        while work:
+        while work or self._unguarded:
+            if not work:
+                work += self._unguarded
+                self._unguarded.clear()
             step, after = work.popleft()
             if step.state is WAITING:
                 step.after = after or step.after
@@ -234,6 +334,8 @@ class Scheduler:
             step.waited_for = "turn"
             self._held.append(step)
             return False
+        if step.preconditions and step.writes and self._lacks_precondition(step):
+            return step.answered
         if self._marks and self._hindered(step):
             return True
         if step.needs_approval and not step.approved:
@@ -243,6 +345,17 @@ class Scheduler:
             step.state = RUNNING
             self.commands.append((START, step))
         return False
+
+    def _lacks_precondition(self, step: Step) -> bool:
+        """Makes the step wait for a precondition that has no answer, or skips it for a bad one."""
+        for one in step.preconditions:
+            if not one.answered:
+                step.waited_for = "claims"
+                self._guarded.setdefault(one, []).append(step)
+                return True
+        if failed := [one for one in step.preconditions if one.error is not None]:
+            self._skip(step, max(failed, key=_precedence), "It must follow a success of")
+        return bool(failed)
 
     def _hindered(self, step: Step) -> bool:
         """Answers the step if an earlier one that it conflicts with stops it from running."""
@@ -270,15 +383,26 @@ class Scheduler:
             if step.provisional:
                 self._mark("paused", step, step.claims)
             elif step.writes:
-                self._mark("denied" if _denied(step) else "failed", step, _effects(step))
+                self._mark_failure(step)
+        if self.left is not None:
+            self.left.append(step)
         return self._table.remove(step.order)
 
     def _mark(self, kind: str, step: Step, claims: Sequence[Claim]) -> None:
         self._marks.setdefault(kind, ClaimTable()).add(step.order, step, claims)
 
+    def _mark_failure(self, step: Step) -> None:
+        self._mark(_fate(step) + _SEEN * bool(step.acknowledged), step, _effects(step))
+
     def _marked(self, kind: str, step: Step, claims: Sequence[Claim]) -> Step | None:
         table = self._marks.get(kind)
-        return table.first_before(step.order, claims) if table else None
+        if table and (first := table.first_before(step.order, claims)):
+            return first
+        if step.order < self._acknowledged and (table := self._marks.get(kind + _SEEN)):
+            for other in table.opposing(claims):
+                if other.order < step.order < other.acknowledged:
+                    return other
+        return None
 
     def _skip_writes_behind(self, stuck: Step) -> None:
         """They will be skipped whenever it ends, so the batch need not wait to say so."""
@@ -297,6 +421,8 @@ class Scheduler:
                 dependent.missing -= 1
                 dependent.after = step
                 self._source_answered(dependent)
+        if self._guarded:
+            self._unguarded += [(write, step) for write in self._guarded.pop(step, ())]
         if (parent := step.parent) is not None:
             parent.missing -= 1
             parent.after = step
@@ -312,7 +438,7 @@ class Scheduler:
         """On `BIND`, after `narrow`: answers the step if a value that it uses will not come."""
         lacking = [source for source in step.sources if source.error is not None]
         if lacking:
-            self._skip(step, max(lacking, key=_gravity), "It uses")
+            self._skip(step, max(lacking, key=_precedence), "It uses")
             step.state = WAITING
             self._advance([step], step.after)
         return bool(lacking)
@@ -321,7 +447,7 @@ class Scheduler:
         step.cause = root = culprit.cause or culprit
         step.provisional = culprit.provisional
         assert root.error is not None
-        fate = _FATES.get(root.error.code, f"failed ({root.error.code})")
+        fate = _WORDING.get(root.error.code, f"failed ({root.error.code})")
         chain = "which" if culprit is root else f"which did not run because {root.label}"
         message = f"Not run. {relation} {culprit.label}, {chain} {fate}."
         if step.provisional:
@@ -337,27 +463,36 @@ class Scheduler:
         if not failed:
             self._settle(parent, None)
             return
-        first, error = max(failed, key=lambda pair: _gravity(pair[0]))
+        first, error = max(failed, key=lambda pair: _precedence(pair[0]))
         parent.provisional = first.provisional
         indexes = listing(item.item for item, _ in failed)
         message = (
             f"{len(failed)} of {len(parent.items)} items did not succeed (indexes: {indexes}). "
-            f"Item {first.item}: {error.message}"
+            f"Item {first.item}: {shorten(error.message, 2000)}"
         )
         # Calling it again would repeat the items that succeeded.
         self._settle(parent, Error(error.code, message, False, error.suggestion))
 
 
-_FATES = {"needs_approval": "is waiting for approval", "denied": "was denied"}
+_WORDING = {"needs_approval": "is waiting for approval", "denied": "was denied"}
+_SEEN = ", acknowledged"
+
+
+def _blocks_writes(step: Step) -> bool:
+    return step.error is not None and step.writes and not step.provisional
+
+
+def _fate(step: Step) -> str:
+    return "denied" if _denied(step) else "failed"
 
 
 def _denied(step: Step) -> bool:
     """A tool that ran and then said "denied" has failed like any other."""
     root = step.cause or step
-    return root.error is not None and root.error.code == "denied" and not root.attempts
+    return root.error is not None and root.error.code == "denied" and not root.ran
 
 
-def _gravity(step: Step) -> tuple[bool, bool]:
+def _precedence(step: Step) -> tuple[bool, bool]:
     """Among several unsuccessful steps, a pause leaves all open, and a failure beats a denial."""
     return step.provisional, not _denied(step)
 

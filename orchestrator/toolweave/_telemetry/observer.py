@@ -1,54 +1,26 @@
-"""What a batch tells OpenTelemetry. While no provider is set, none of that is even imported."""
+"""Passes a batch's events to its spans and to the metrics. It changes nothing that it is shown."""
 
 import logging
-import os
-import sys
-import time
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Mapping
+from contextvars import Context
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from .._base.calls import Error, Results
+from .._base.calls import Error
 from .._base.log import logger
-from .._planning.job import Job
+from .._planning.records import BatchInfo, CallRecord
+from .summary import Summary
 
-if TYPE_CHECKING:
-    from .._execution.run import Run
+if TYPE_CHECKING:  # these import OpenTelemetry, which a batch with no provider does without
     from .metrics import Metrics
     from .spans import Spans
 
 
-_TRACES = "opentelemetry.trace", "get_tracer_provider", "_TRACER_PROVIDER"
-_METERS = "opentelemetry.metrics._internal", "get_meter_provider", "_METER_PROVIDER"
-_NAMED = any(f"OTEL_PYTHON{variable}" in os.environ for _, _, variable in (_TRACES, _METERS))
-
-
-def trace_for(run: "Run") -> "Trace | None":
-    traces = _provider(run.host.tracer_provider, _TRACES)
-    meters = _provider(run.host.meter_provider, _METERS)
-    return None if traces is None and meters is None else Trace(run, traces, meters)
-
-
-def _provider(given: Any, where: tuple[str, str, str]) -> Any:
-    """The host's provider or else the global one, unless it is one of the API's own stand-ins."""
-    api, getter, variable = where
-    if given is None:
-        module = sys.modules.get(api)
-        # While no provider is set the getter searches the environment, which would take a tenth
-        # of a small batch's time.
-        if not _NAMED and getattr(module, variable, module) is None:
-            return None
-        if (get := getattr(module, getter, None)) is None:
-            return None
-        given = get()
-    return None if type(given).__module__.startswith(api) else given
-
-
 @lru_cache(maxsize=16)
-def _spans_of(provider: Any) -> "Callable[[Run], Spans]":
+def _tracing(provider: Any) -> "tuple[type[Spans], Any]":
     from .spans import Spans
 
-    return partial(Spans, provider.get_tracer("toolweave"))
+    return Spans, provider.get_tracer("toolweave")
 
 
 @lru_cache(maxsize=16)
@@ -58,73 +30,92 @@ def _metrics_of(provider: Any) -> "Metrics":
     return Metrics(provider.get_meter("toolweave"))
 
 
-class Trace:
-    """Passes a batch's events to its spans and to the metrics.
+class Observer:
+    """Watches one run of a batch. If the application's sampler or exporter raises, the run goes on.
 
-    Starting a span runs the host's sampler. If that raises, the batch goes on.
+    Args:
+        batch: The batch.
+        traces: A tracer provider, or None.
+        meters: A meter provider, or None.
+        context: The context variables of the batch's tasks. Its span is made the current one there.
+        name: What to call that span.
 
     Attributes:
-        id: The trace's id, as 32 hex digits.
+        trace_id: The trace's id, as 32 hex digits.
+        recording: Whether the calls get spans.
     """
 
-    id: str | None = None
+    trace_id: str | None = None
+    recording = False
     _spans: "Spans | None" = None
-    _recording: "Spans | None" = None
 
-    def __init__(self, run: "Run", traces: Any, meters: Any) -> None:
-        self._run = run
-        self._began = time.time()
+    def __init__(
+        self, batch: BatchInfo, traces: Any, meters: Any, context: Context, name: str
+    ) -> None:
         self._metrics = None if meters is None else _metrics_of(meters)
         if traces is not None:
             try:
-                self._spans = spans = _spans_of(traces)(run)
+                kind, tracer = _tracing(traces)
+                self._spans = spans = kind(tracer, batch, context, name)
             except Exception as error:
                 self._complain(error)
             else:
-                self.id = spans.trace_id
-                self._recording = spans if spans.recording else None
+                self.trace_id, self.recording = spans.trace_id, spans.recording
 
-    def ids(self, job: Job) -> dict[str, str | None]:
-        """What ties a log event to the job's span, or to the batch's if the job has not started."""
-        if self._spans is None or self.id is None:
+    def ids(self, call: CallRecord) -> dict[str, str | None]:
+        """What ties a log event to the call's span, or to the batch's if the call has none yet."""
+        if self._spans is None or self.trace_id is None:
             return {}
-        return {"trace_id": self.id, "span_id": self._spans.span_id(job)}
+        return {"trace_id": self.trace_id, "span_id": self._spans.span_id(call)}
 
-    def enter(self, job: Job) -> None:
-        """An attempt is about to call the tool, in a context of its own."""
+    def annotate(self, attributes: Mapping[str, Any]) -> None:
+        """Add attributes to the batch's span."""
+        if self._spans is not None:
+            self._spans.annotate(attributes)
+
+    def entered(self, call: CallRecord, streaming: bool) -> None:
+        """An attempt is about to call the tool. This runs in the attempt's own context."""
         if self._metrics is not None:
-            self._metrics.enter(job)
-        if self._recording is not None:
+            self._metrics.entered(call)
+        if self._spans is not None and self.recording:
             try:
-                self._recording.enter(job)
+                self._spans.entered(call, streaming)
             except Exception as error:
                 self._complain(error)
 
-    def retry(self, job: Job, error: Error, delay: float) -> None:
+    def retrying(self, call: CallRecord, error: Error, delay: float) -> None:
+        """An attempt has failed, and another will follow in `delay` seconds."""
         if self._metrics is not None:
-            self._metrics.retry(job, error)
-        if self._recording is not None:
-            self._recording.retry(job, error, delay)
+            self._metrics.retrying(call, error)
+        if self._spans is not None and self.recording:
+            self._spans.retrying(call, error, delay)
 
-    def end(self, job: Job) -> None:
-        """The job has its result."""
-        assert job.result is not None
-        # An earlier run of this batch gave this answer, and has reported it.
-        replayed = self._run.keyed and job.outcome is None and job.result.timestamp < self._began
-        if self._metrics is not None and not replayed:
-            self._metrics.end(job, self._spans and self._spans.context)
-        if self._recording is not None:
-            self._recording.end(job, replayed)
+    def answered(self, call: CallRecord) -> None:
+        """The call has its result."""
+        # An answer from the journal was counted by the run that gave it.
+        if self._metrics is not None and call.source != "journal":
+            self._metrics.answered(call, self._spans and self._spans.context)
+        if self._spans is not None and self.recording:
+            self._spans.answered(call)
 
-    def finish(self, results: Results) -> None:
-        if self._metrics is not None:
-            self._metrics.finish(self._run, self._spans and self._spans.context)
-        if self._recording is not None:
+    def left(self, call: CallRecord) -> None:
+        """The call is answered, and so is every earlier call that it conflicts with."""
+        if self._spans is not None and self.recording:
             try:
-                self._recording.finish(results)
+                self._spans.left(call)
+            except Exception as error:
+                self._complain(error)
+
+    def finished(self, summary: Summary) -> None:
+        """The batch has its results."""
+        if self._metrics is not None:
+            self._metrics.finished(summary, self._spans and self._spans.context)
+        if self._spans is not None and self.recording:
+            try:
+                self._spans.finished(summary)
             except Exception as error:
                 self._complain(error)
 
     def _complain(self, error: Exception) -> None:
         if log := logger("toolweave", logging.ERROR):
-            log.error("tracing_failed", error=type(error).__name__, trace_id=self.id)
+            log.error("tracing_failed", error=type(error).__name__, trace_id=self.trace_id)

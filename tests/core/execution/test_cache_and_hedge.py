@@ -1,5 +1,7 @@
 """Caching and hedging."""
 
+from functools import partial
+
 import anyio
 
 from support.batches import calls, codes, together
@@ -29,24 +31,26 @@ A, B = ("get", {"key": "a"}), ("get", {"key": "b"})
 @virtual
 async def test_identical_calls_in_flight_share_one_execution_and_one_permit():
     orchestrator, reads = store(0, limit=Limit(rate=2, per=100))
-    first, second = await together(orchestrator.run(calls(A, A, B)), orchestrator.run(calls(A)))
+    run = partial(orchestrator.run, caller="ann")
+    first, second = await together(run(calls(A, A, B)), run(calls(A)))
     assert sorted(reads) == ["a", "b"]
     assert first[0].value == first[1].value == second[0].value
     assert first[0].value is not first[1].value
-    await orchestrator.run(calls(A))
+    await run(calls(A))
     assert len(reads) == 3
 
 
 @virtual
 async def test_a_value_is_kept_until_it_expires_or_a_conflicting_write_ends():
     orchestrator, reads = store(60)
-    (await orchestrator.run(calls(A, B)))[1].value.append("changed by the host")
-    results = await orchestrator.run(calls(A, ("bump", {"key": "a"}), A, B))
+    run = partial(orchestrator.run, caller="ann")
+    (await run(calls(A, B)))[1].value.append("changed by the host")
+    results = await run(calls(A, ("bump", {"key": "a"}), A, B))
     assert [result.value for result in results] == [[0], None, [1], [0]]
     assert len(reads) == 3
-    assert (await orchestrator.run(calls(("undeclared", {"key": "b"}), B)))[1].value == [1]
+    assert (await run(calls(("undeclared", {"key": "b"}), B)))[1].value == [1]
     await anyio.sleep(61)
-    await orchestrator.run(calls(B))
+    await run(calls(B))
     assert len(reads) == 5
 
 

@@ -22,6 +22,7 @@ from toolweave import (
     ToolError,
     tool,
 )
+from toolweave.lowlevel import derive
 
 pytestmark = pytest.mark.anyio
 
@@ -87,7 +88,7 @@ def failing(host, when):
                 raise OSError("the disk is full")
             await journal.save(batch_id, entries, *rest)
 
-    host.journal = Failing()
+    vars(host).update(vars(derive(host, journal=Failing())))
     return broken
 
 
@@ -188,7 +189,7 @@ async def test_idempotency_keys_hold_across_retries_and_differ_among_items(shop)
             raise ConnectionError
 
     paused = await shop.host(flaky).run([Call("", "names"), call("flaky", "{{call:1[each]}}")])
-    await shop.host(flaky).resume(paused.id, {2: True})
+    await shop.host(flaky).resume(paused.id, {request.key: True for request in paused.pending})
     assert len(seen) == 4 and len(set(seen)) == len({key for _, key in seen}) == 3
 
 
@@ -263,7 +264,10 @@ async def test_items_are_decided_and_stored_one_by_one(shop):
     assert [request.item for request in paused.pending] == [0, 1, 2]
     second = await shop.host().resume(paused.id, {(2, 0): True})
     assert [request.item for request in second.pending] == [1, 2]
-    last = await shop.host().resume(paused.id, {(2, 1): False, 2: True})
+    with pytest.raises(ValueError, match="several items"):
+        await shop.host().resume(paused.id, {2: True})
+    await shop.host().resume(paused.id, {second.pending[0].key: False})
+    last = await shop.host().resume(paused.id, {2: True})  # now it can mean only one
     assert codes(last[1].items) == [None, "denied", None] and shop.done == ["x", "z"]
 
 
@@ -425,6 +429,7 @@ async def test_what_a_record_holds(shop):
     assert began <= records[-1].pop("time") <= time.time()
     assert records[-1] == {
         "event": "write",
+        "proposed": None,
         "batch": paused.id,
         "position": 2,
         "item": None,
@@ -477,7 +482,7 @@ async def test_secrets_are_in_no_record_or_log(shop, caplog):
 
     with caplog.at_level(logging.INFO, "toolweave"):
         paused = await shop.host(log_in, vault).run(stream(), prompt="use hunter-2291")
-        results = await shop.host(log_in, vault).resume(paused.id, {4: True, 5: True})
+        results = await shop.host(log_in, vault).resume(paused.id, {3: True, 4: True, 5: True})
     assert codes(results)[2:5] == [None, None, "tool_error"]
     records = await shop.open().audit()
     for record in records:

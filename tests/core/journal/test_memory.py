@@ -32,7 +32,14 @@ async def test_the_oldest_go_first_but_never_a_paused_batch(bounds):
     paused = await shop.run([Call("", "refund")])
     texts = [f"{n:01000}" for n in range(100)]
     ids = [(await shop.run([Call("", "save", {"text": text})], key=text)).id for text in texts]
-    kept = [bool(await shop.journal.load(id)) for id in ids]
+    kept = []
+    for text, id in zip(texts, ids, strict=True):
+        try:
+            kept.append(bool(await shop.journal.load(id)))
+        except LookupError:
+            kept.append(False)
+            with pytest.raises(LookupError, match="has run before"):
+                await shop.run([Call("", "save", {"text": text})], key=text)
     assert kept == sorted(kept) and 3 <= sum(kept) <= 9
     assert (await shop.resume(paused.id, {1: True}))[0].ok
 
@@ -71,7 +78,7 @@ async def test_records_reach_structlog_and_outlast_its_failure(caplog):
         structlog.configure()
         with structlog.testing.capture_logs() as logs:
             await shop.run(calls)
-        assert [(log["event"], log["result"]) for log in logs] == [("write", "a")]
+        assert [(log["event"], log["tool"], log["ok"]) for log in logs] == [("write", "save", True)]
         structlog.configure(processors=[lambda *_: 1 / 0])
         with caplog.at_level(logging.ERROR):
             assert (await shop.run(calls))[0].ok

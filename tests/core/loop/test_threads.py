@@ -92,7 +92,7 @@ def test_claims_hold_among_the_threads_of_a_host():
 @pytest.fixture
 def stuck(monkeypatch):
     for module in (_gate, _executor):
-        monkeypatch.setattr(module, "PATIENCE", 0.2)
+        monkeypatch.setattr(module, "STOP_GRACE", 0.2)
     release, entered = threading.Event(), []
 
     def hang():
@@ -119,7 +119,7 @@ def test_a_thread_that_cannot_be_stopped_keeps_its_claims_until_it_ends(stuck, m
     results = orchestrator.run_sync(calls("hang_write", "write", "read", "free"))
     assert codes(results) == ["outcome_unknown", "skipped", "resource_busy", "ok"]
     assert codes(orchestrator.run_sync(calls("write"))) == ["resource_busy"]
-    monkeypatch.setattr(_gate, "PATIENCE", 60)
+    monkeypatch.setattr(_gate, "STOP_GRACE", 60)
     threading.Timer(0.05, release.set).start()
     assert orchestrator.run_sync(calls("write"))[0].value is True
 
@@ -134,6 +134,6 @@ def test_it_keeps_its_slot_and_is_not_retried_while_it_runs(stuck):
 
 def test_calls_behind_it_go_on_if_it_ends_in_time(stuck, monkeypatch):
     tools, release, _ = stuck
-    monkeypatch.setattr(_executor, "PATIENCE", 60)
+    monkeypatch.setattr(_executor, "STOP_GRACE", 60)
     threading.Timer(1.0, release.set).start()
     assert Orchestrator(tools).run_sync(calls("hang_write", "read"))[1].value is True

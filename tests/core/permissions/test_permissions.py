@@ -127,10 +127,13 @@ def test_nothing_but_a_yes_approves(approve):
     assert (codes(results), ran) == (["denied", "skipped", "ok"], ["look"])
 
 
-def test_the_approver_gets_a_copy_of_the_final_arguments():
+def test_the_approver_sees_the_final_arguments_and_cannot_change_them():
     def approve(request):
-        request.arguments["x"].append("changed")
-        return Decision(request.arguments["x"] == [5, "changed"])
+        with pytest.raises(TypeError, match="in place"):
+            request.arguments["x"].append("changed")
+        with pytest.raises(TypeError, match="in place"):
+            request.arguments["x"] = 1
+        return Decision(request.arguments == {"x": [5]})
 
     orchestrator, _ = shop(approve=approve)
     batch = calls(("look", {"x": [5]}), ("refund", {"x": "{{call:1}}"}))

@@ -37,10 +37,3 @@ async def test_a_secret_is_known_in_the_form_that_validation_gave_it():
     given = {"login": {"password": " hunter22 "}, "pin": 4711.0}
     (result,) = await Orchestrator([log_in]).run([Call("", "log_in", given)])
     assert result.error.message == "ValueError: **********,**********"
-
-
-def test_the_prompt_is_scrubbed_again_when_a_secret_is_learnt():
-    secrets = Secrets()
-    assert secrets.prompt("use abcd") == "use abcd"
-    secrets.add(["abcd"])
-    assert secrets.prompt("use abcd") == "use **********"

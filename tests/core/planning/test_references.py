@@ -73,7 +73,7 @@ def second(arguments, name="echo"):
         ("{{call:1.data.a-b}}", 3),
         ("{{call:1.nothing}}", None),
         ("{{call:1.trap}}", "{{call:1.items}}"),
-        ("{{call:1.名前}}: {{call:1.items[0]}} {{call:1.nothing}}", 'n: {"id":1} null'),
+        ("{{call:1.名前}}: {{call:1.items[0]}}", 'n: {"id":1}'),
         ({"deep": [["{{call:1.a-b}}"]]}, {"deep": [[3]]}),
         *((text, text) for text in ("$1", "${HOME}", "$100", "{{name}}", "{{call: fn}}")),
         ({"$ref": "1"}, {"$ref": "1"}),

@@ -142,8 +142,8 @@ async def test_each_wait_is_put_down_to_its_cause_and_the_critical_path_is_named
     assert traced.batch.attributes["toolweave.batch.bottleneck"] == (
         "limited waited 20.00 s for rate; refund waited 7.00 s for approval; write ran 2.00 s"
     )
-    critical = [n for n, span in traced.calls.items() if "toolweave.critical" in span.attributes]
-    assert critical == [2, 3, 5]
+    linked = [link.context.span_id for link in traced.batch.links]
+    assert linked == [traced.calls[n].context.span_id for n in (2, 3, 5)]
     assert traced.calls[4].attributes["toolweave.after"] == "3 write"
 
 

@@ -60,6 +60,7 @@ def command(
     import anyio
 
     from toolweave import Caller, Decision
+    from toolweave.lowlevel import derive
 
     from ..approval import open_terminal, user
     from ..saved import own_tools, read_turn, with_servers
@@ -87,10 +88,11 @@ def command(
         async def main() -> None:
             stop_on_sigterm()
             async with with_servers(own, mcp) as orchestrator:
-                orchestrator.journal = store
-                orchestrator.read_only |= read_only
+                orchestrator = derive(orchestrator, journal=store)
+                if read_only:
+                    orchestrator = derive(orchestrator, read_only=True)
                 if trace:  # or its spans would be missing from the trace that the link names
-                    orchestrator.tracer_provider = None
+                    orchestrator = derive(orchestrator, tracer_provider=None)
                 if saved is not None:
                     await session.run(orchestrator, saved, key)
                 else:

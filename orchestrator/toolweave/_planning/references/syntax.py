@@ -1,19 +1,23 @@
-"""References: `{{call:1:get_order.items[0].id}}` stands for a part of another call's value."""
+"""Finds the references in a call's arguments.
+
+`{{call:1:get_order.items[0].id}}` stands for a part of another call's value. `{{raw:call:1}}` is
+the escape: it stands for the text `{{call:1}}`.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
 
-from pydantic_core import to_json
-
-from ..._base.errors import MASK, Refusal, listing, shorten
-from ..._base.json import loads, read_back
-from ..._tools.annotations import Mark, Marks, Quote
+from ..._base.errors import Refusal, shorten
+from ..._base.json import loads
+from ..._tools.annotations import Mark, Marks
 
 
 class Spread(Enum):
+    """A step of a path that takes every element of a list: `[*]` or `[each]`."""
+
     ALL = "*"
     EACH = "each"
 
@@ -23,6 +27,7 @@ Path = tuple[str | int | Spread, ...]
 _MAX_STEPS = 64
 _OPENING = re.compile(r"\{\{ ?call:(?=[\w-]| \d)")
 _HEAD = re.compile(r" ?([\w-]{1,200})(?::([\w-]{1,200}))?")
+_TARGET = re.compile(_OPENING.pattern + _HEAD.pattern)
 _STEP = re.compile(
     r"""\.(?P<key>[^\s.\[\]{}"](?:[^.\[\]{}"\n]{0,200}[^\s.\[\]{}"])?)
       | \[(?: (?P<index>-?[0-9]{1,18}) | (?P<spread>\*|each)
@@ -30,18 +35,22 @@ _STEP = re.compile(
     re.VERBOSE,
 )
 _CLOSING = re.compile(r" ?\}\}")
-_FORM = "Write a reference as {{call:N:tool_name.field[0]}}, where N is an earlier call's position."
-
-# A value spliced into one of these would be run, or would choose what is fetched.
-_CODE = frozenset({"command", "cmd", "script", "code", "sql", "url"})
-_PLAIN = re.compile(r"\w+(?:[.-]\w+)*|-[0-9]+(?:\.[0-9]+)?")
+_ESCAPE = re.compile(r"(\{\{ ?)raw:(?=(?:raw:){0,64}call:)")
+_FORM = (
+    "Write a reference as {{call:N:tool_name.field[0]}}, where N is an earlier call's position. "
+    "For the plain text {{call:...}}, write {{raw:call:...}}."
+)
 
 
 @dataclass(slots=True, eq=False)
 class Reference:
-    """Attributes:
-    target: A position, or a call's id.
-    tool: The name that the call is said to have.
+    """One reference, as it was written.
+
+    Attributes:
+        text: All of it, braces included.
+        target: A position, or a call's id.
+        tool: The name that the target's tool is said to have.
+        path: The way into the target's value.
     """
 
     text: str
@@ -49,15 +58,30 @@ class Reference:
     tool: str | None
     path: Path
 
+    @property
+    def list_path(self) -> Path:
+        """For a reference with `[each]`, the way to the list."""
+        return self.path[: self.path.index(Spread.EACH)]
+
     def fail(self, problem: str, suggestion: str = _FORM) -> NoReturn:
+        """Refuse the call that holds this reference."""
         raise Refusal("invalid_reference", f"{shorten(self.text, 200)}: {problem}.", suggestion)
 
 
 @dataclass(slots=True)
-class _Text:
+class Text:
     """A string with references in it."""
 
     parts: list[str | Reference]
+
+
+def same_tool(written: str, name: str) -> bool:
+    """Whether the tool that a reference names is the tool called `name`.
+
+    Only letters and digits count: a model writes a name as it was shown, and a provider's rules
+    may have changed the rest.
+    """
+    return list(filter(str.isalnum, written)) == list(filter(str.isalnum, name))
 
 
 def may_refer(json_text: str) -> bool:
@@ -66,35 +90,79 @@ def may_refer(json_text: str) -> bool:
 
 
 def scan(value: Any, found: list[Reference], marks: Marks | None = None) -> Any:
-    """`value` as a template for `Filler`. Its references are added to `found`."""
+    """A copy of a JSON value in which each string with references has become a `Text`.
+
+    Args:
+        value: The value of one parameter.
+        found: Its references are added to this.
+        marks: The parameter's annotations. Fields marked `Verbatim` are not scanned.
+
+    Raises:
+        Refusal: A reference is malformed.
+    """
     if type(value) is str:
         return _scan_text(value, found)
     if type(value) is list:
         return [scan(inner, found, marks) for inner in value]
     if type(value) is dict:
         for key in value:
-            if type(_scan_text(key, [])) is _Text:
+            if type(_scan_text(key, [])) is Text:
                 message = f"{shorten(key)}: a reference cannot be an object's key."
                 raise Refusal("invalid_reference", message, _FORM)
         return {
-            key: inner
-            if marks and Mark.VERBATIM in marks.get(key, ())
-            else scan(inner, found, marks)
+            key: inner if _verbatim(key, marks) else scan(inner, found, marks)
             for key, inner in value.items()
         }
     return value
 
 
-def _scan_text(text: str, found: list[Reference]) -> str | _Text:
-    parts: list[str | Reference] = []
-    done = at = 0
+def retarget(value: Any, change: Callable[[Reference], int | str], marks: Marks | None) -> Any:
+    """A copy of one parameter's value, whose references name the calls that `change` gives."""
+    if type(value) is list:
+        return [retarget(inner, change, marks) for inner in value]
+    if type(value) is dict:
+        return {
+            key: inner if _verbatim(key, marks) else retarget(inner, change, marks)
+            for key, inner in value.items()
+        }
+    if type(value) is not str:
+        return value
+    parts: list[str] = []
+    done = 0
+    for reference, start, end in _occurrences(value):
+        head = _TARGET.match(reference.text)
+        assert head is not None
+        parts += value[done:start], f"{{{{call:{change(reference)}", reference.text[head.end() :]
+        done = end
+    return "".join(parts) + value[done:]
+
+
+def _verbatim(key: str, marks: Marks | None) -> bool:
+    return marks is not None and Mark.VERBATIM in marks.get(key, ())
+
+
+def _occurrences(text: str) -> Iterator[tuple[Reference, int, int]]:
+    """Each reference in the text, with where it starts and where it ends."""
+    at = 0
     while opening := _OPENING.search(text, at):
         reference, at = _parse(text, opening)
         if reference is not None:
-            parts += text[done : opening.start()], reference
-            found.append(reference)
-            done = at
-    return _Text([part for part in (*parts, text[done:]) if part]) if parts else text
+            yield reference, opening.start(), at
+
+
+def _scan_text(text: str, found: list[Reference]) -> str | Text:
+    parts: list[str | Reference] = []
+    done = 0
+    for reference, start, end in _occurrences(text):
+        parts += _unescaped(text[done:start]), reference
+        found.append(reference)
+        done = end
+    rest = _unescaped(text[done:])
+    return Text([part for part in (*parts, rest) if part]) if parts else rest
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(r"\1", text) if "raw:" in text else text
 
 
 def _parse(text: str, opening: re.Match[str]) -> tuple[Reference | None, int]:
@@ -126,143 +194,4 @@ def _step(step: re.Match[str]) -> str | int | Spread:
     return str(loads(step["quoted"])) if step["quoted"] else step["key"] or step["single"]
 
 
-class Document:
-    """A call's value as paths see it. It is parsed once, however many references enter it."""
-
-    def __init__(self, json_text: str, sensitive: bool) -> None:
-        self._sensitive = sensitive
-        try:
-            self._value = read_back(json_text)
-        except ValueError:
-            message = "The value it uses is nested too deeply, or has too long a number."
-            raise Refusal("too_large", message) from None
-        self._decoded: dict[int, Any] = {}
-
-    def part(self, reference: Reference, path: Path) -> Any:
-        """The part at `path`. It is shared: copy it before handing it on."""
-        value = self._value
-        # The model reads values inside an envelope, and may write the path as it saw it.
-        if path[:1] == ("data",):
-            entered = self._enter(value)
-            if type(entered) is not dict or "data" not in entered:
-                path = path[1:]
-        return self.walk(value, path, reference)
-
-    def _enter(self, value: Any) -> Any:
-        if type(value) is not str:
-            return value
-        if id(value) not in self._decoded:
-            try:
-                self._decoded[id(value)] = loads(value)
-            except ValueError:
-                self._decoded[id(value)] = value
-        return self._decoded[id(value)]
-
-    def elements(self, reference: Reference, value: Any) -> list[Any]:
-        value = self._enter(value)
-        if type(value) is not list:
-            self._missing(reference, "expected a list", value)
-        return value
-
-    def walk(self, value: Any, path: Path, reference: Reference) -> Any:
-        for depth, step in enumerate(path):
-            if isinstance(step, Spread):
-                rest = path[depth + 1 :]
-                return [self.walk(one, rest, reference) for one in self.elements(reference, value)]
-            value = self._enter(value)
-            if type(value) is dict:
-                # JSON turns a dictionary's integer keys into text.
-                if str(step) not in value:
-                    self._missing(reference, f"there is no key '{shorten(str(step))}'", value)
-                value = value[str(step)]
-                continue
-            index = int(step) if str(step).removeprefix("-").isdecimal() else None
-            if type(value) is not list or index is None or not -len(value) <= index < len(value):
-                self._missing(reference, f"there is no '{shorten(str(step))}'", value)
-            value = value[index]
-        return value
-
-    def _missing(self, reference: Reference, problem: str, value: Any) -> NoReturn:
-        if type(value) is dict:
-            found = "an object" if self._sensitive else f"an object with keys: {listing(value)}"
-        elif type(value) is list:
-            found = f"a list of {len(value)} items"
-        else:
-            found = {str: "text", bool: "a boolean", type(None): "null"}.get(
-                type(value), "a number"
-            )
-        reference.fail(f"{problem}; the value there is {found}", "Correct the path and call again.")
-
-
-class Filler:
-    """Puts values into templates, up to a total size.
-
-    Attributes:
-        size: Characters put in so far.
-    """
-
-    def __init__(
-        self, lookup: Callable[[Reference], Any], marks: Marks, limit: int, size: int
-    ) -> None:
-        self._quotes = {k: one for k in marks for one in marks[k] if isinstance(one, Quote)}
-        self._lookup = lookup
-        self._limit = limit
-        self.size = size
-
-    def fill(self, template: Any, name: str, quote: Quote | None = None) -> Any:
-        """`name` is the parameter or key that holds `template`."""
-        quote = quote or self._quotes.get(None)
-        if type(template) is list:
-            return [self.fill(inner, name, quote) for inner in template]
-        if type(template) is dict:
-            # Below a parameter that holds code, everything is code.
-            inherited = name if name.lower() in _CODE else None
-            return {
-                key: self.fill(inner, inherited or key, self._quotes.get(key, quote))
-                for key, inner in template.items()
-            }
-        if type(template) is not _Text:
-            return template
-        parts = template.parts
-        # A whole address is a value like any other; a whole command is still a command.
-        whole = len(parts) == 1 and not quote and name.lower() not in _CODE - {"url"}
-        if whole and isinstance(parts[0], Reference):
-            value, text = self._take(parts[0])
-            return read_back(text) if type(value) in (list, dict) else value
-        return self._join(parts, name, quote)
-
-    def _join(self, parts: list[str | Reference], name: str, quote: Quote | None) -> Any:
-        pieces = []
-        for part in parts:
-            if isinstance(part, Reference):
-                value, text = self._take(part)
-                if quote:
-                    text = quote.quote(text)
-                    self._spend(len(text))
-                elif name.lower() in _CODE and not _PLAIN.fullmatch(text):
-                    part.fail(
-                        f"only a plain word or number can be put into '{name}'",
-                        "Read the value first, then write the text yourself in a later turn.",
-                    )
-                elif len(parts) == 1:
-                    return value
-                part = text
-            pieces.append(part)
-        return "".join(pieces)
-
-    def _take(self, reference: Reference) -> tuple[Any, str]:
-        value = self._lookup(reference)
-        text = value if type(value) is str else to_json(value).decode()
-        self._spend(len(text))
-        if value == MASK or (type(value) is not str and f'"{MASK}"' in text):
-            reference.fail("the value holds a masked secret", "Refer to its other parts only.")
-        return value, text
-
-    def _spend(self, size: int) -> None:
-        self.size += size
-        if self.size > self._limit:
-            raise Refusal(
-                "too_large",
-                f"With its references filled in, the call passes {self._limit:,} characters.",
-                "Refer to a smaller part of the value.",
-            )
+_Text = Text

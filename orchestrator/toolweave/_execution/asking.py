@@ -1,0 +1,89 @@
+"""Gets a decision on a call that needs approval, and acts on it."""
+
+import json
+from functools import partial
+
+from .._base.calls import Error
+from .._base.errors import shorten
+from .._base.requests import Decision
+from .._permissions.approval import PAUSED, Paused, denial, obtain_decision
+from .._permissions.policy import apply_policy, request_for
+from .._planning.redaction import revealed
+from .admission import refusal_of
+from .call_state import CallState
+from .replay import stored_decision
+from .state import RunState
+
+
+def ask(run: RunState, call: CallState) -> None:
+    """Nothing stands ahead of the call but its approval."""
+    if call.step.answered:
+        return
+    run.note_wait(call, call.step.take_wait())
+    if run.keyed and (decision := stored_decision(run, call)) is not None:
+        _decided(run, call, decision)
+    elif run.approve is not None:
+        call.task = run.in_background(partial(_await_decision, run, call))
+    else:
+        request = request_for(run.info, call, run.writer.note_request(call))
+        run.pending = run.pending or []
+        run.pending.append(request)
+        run.scheduler.pause(call.step, PAUSED)
+
+
+async def _await_decision(run: RunState, call: CallState) -> None:
+    assert run.approve is not None
+    try:
+        decision = await obtain_decision(run.approve, run.info, call)
+    except Paused:
+        decision = None
+    if not call.step.answered:
+        run.note_wait(call, "approval")
+        if decision is None:
+            run.scheduler.pause(call.step, PAUSED)
+        else:
+            _decided(run, call, decision)
+
+
+def _decided(run: RunState, call: CallState, decision: Decision) -> None:
+    call.decision = decision
+    error = denial(decision)
+    if error is None and decision.arguments is not None:
+        error = _change_arguments(run, call, decision)
+        if error is None and run.policy is not None:
+            call.task = run.in_background(partial(_consult_again, run, call))
+            return
+    _go_on(run, call, error)
+
+
+def _change_arguments(run: RunState, call: CallState, decision: Decision) -> Error | None:
+    job, secrets = call.job, run.info.secrets
+    call.proposed, before = secrets.resolved(job), revealed(job.arguments)
+    # A value that came back as it was shown has been validated, which may not bear repeating.
+    given = {
+        name: job.given[name] if name in job.given and value == before.get(name) else value
+        for name, value in revealed(dict(decision.arguments or {})).items()
+    }
+    run.planner.replace_arguments(job, given)
+    secrets.learn(job)
+    if (error := refusal_of(run, job)) is not None:
+        call.note = "The person who approved this call changed its arguments."
+        return error
+    run.scheduler.narrow(call.step, run.planner.order(job, True), job.writes)
+    text = shorten(json.dumps(secrets.masked(job), ensure_ascii=False), 2000)
+    call.note = f"The person who approved this call changed its arguments to {text}"
+    return None
+
+
+async def _consult_again(run: RunState, call: CallState) -> None:
+    assert run.policy is not None
+    ruling = await apply_policy(run.policy, run.info, call)
+    if not call.step.answered:  # if the policy asks, that has just been answered
+        _go_on(run, call, ruling if isinstance(ruling, Error) else None)
+
+
+def _go_on(run: RunState, call: CallState, error: Error | None) -> None:
+    if error is None:
+        run.scheduler.approve(call.step)
+    else:
+        run.scheduler.answer(call.step, error)

@@ -1,0 +1,78 @@
+"""What stands between an attempt and its tool's function: arguments, middleware and the value."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .._base.calls import Error, Result
+from .._base.context import Context
+from .._base.errors import well_formed
+from .._base.json import dump_value
+from .._base.requests import Middleware, Request
+from .._journal.format import digest
+from .call_state import CallState
+from .lifetime import LINEAGE
+from .state import RunState
+
+
+def context_for(run: RunState, call: CallState, fencing_token: int | None) -> Context:
+    """The `Context` of the attempt that is beginning in this task."""
+    info, job = run.info, call.job
+    return Context(
+        info.caller,
+        info.deps,
+        info.id,
+        job.call.id,
+        job.position,
+        job.item,
+        call.attempts,
+        digest([info.id, call.place or f"#{job.position}"])[:32],
+        fencing_token,
+        None if run.emit is None else partial(_progress, run, call),
+        LINEAGE.get(),
+    )
+
+
+def _progress(
+    run: RunState, call: CallState, message: str, done: float | None, total: float | None
+) -> None:
+    def announce() -> None:
+        if call.result is None:  # an abandoned thread may report long after
+            run.announce("progress", call, None, run.info.secrets.scrub(str(message)), done, total)
+
+    run.loop.call(announce)
+
+
+def through(
+    middleware: Sequence[Middleware], request: Request, call_tool: Callable[[], Awaitable[Any]]
+) -> Awaitable[Any]:
+    """Call the tool inside the middleware, the first of which is outermost."""
+    call_next = call_tool
+    for layer in reversed(middleware):
+        call_next = partial(layer, request, call_next)
+    return call_next()
+
+
+def result_with(run: RunState, call: CallState, value: Any) -> Result:
+    """The result of a call whose tool has returned `value`."""
+    tool = call.job.tool
+    assert tool is not None
+    try:
+        text, media = dump_value(value)
+    except Exception as error:
+        message = f"It ran, but its value cannot be sent as JSON: {run.info.describe(error)}"
+        advice = "Do not call it again: it took effect." if call.job.writes else None
+        return run.result_of(call, Error("tool_error", message, False, advice))
+    failure = None if tool.failed is None else _judge(run, tool.failed, value)
+    return run.result_of(call, failure, value, text, media)
+
+
+def _judge(run: RunState, failed: Callable[[Any], object], value: Any) -> Error | None:
+    try:
+        verdict = failed(value)
+        if not verdict:
+            return None
+    except Exception as error:  # a success that cannot be checked must not let a commit through
+        return Error("tool_error", f"Its value could not be checked: {run.info.describe(error)}")
+    message = verdict if isinstance(verdict, str) else "It ran, and its value reports a failure."
+    return Error("tool_error", well_formed(run.info.secrets.scrub(message)))

@@ -1,0 +1,71 @@
+"""Gives a call what an earlier run of its batch stored: its result, or the decision on it."""
+
+import time
+
+from .._base.errors import outcome_unknown
+from .._base.requests import Decision
+from .._journal.format import arguments_digest, shown_arguments
+from .._permissions.approval import CHANGED, EXPIRED
+from . import nested
+from .call_state import CallState
+from .state import RunState
+
+_INTERRUPTED = outcome_unknown("It was started before, and its end was never recorded.")
+
+
+def take_up(run: RunState, call: CallState) -> bool:
+    """Returns True if the call is not to run, because it has run or been answered before."""
+    if run.writer.stored.nested(call.place):
+        nested.resume_inside(run, call)
+        return True
+    return answer_from_journal(run, call)
+
+
+def answer_from_journal(run: RunState, call: CallState) -> bool:
+    """Answer the call as an earlier run did, if that answer stands."""
+    job, stored = call.job, run.writer.stored
+    if found := stored.result(job, call.place):
+        call.result, alone = found
+        call.attempts, call.source = call.result.attempts, "journal"
+        run.scheduler.narrow(call.step, run.planner.order(job, alone))
+    elif stored.begun(call.place) and not (job.tool and job.idempotent):
+        call.attempts, call.decision = 1, stored.decision(call.place)
+        call.result = run.result_of(call, _INTERRUPTED)
+    else:
+        return False
+    run.scheduler.answer(call.step, call.result.error, bool(call.attempts))
+    return True
+
+
+def stored_decision(run: RunState, call: CallState) -> Decision | None:
+    """The answer to the call's request. A call that is no longer the one shown is denied."""
+    stored = run.writer.stored
+    if (request := stored.request(call.place)) is None:
+        return None
+    decision = stored.decision(call.place)
+    call.reason = call.reason or request["reason"]
+    if decision is not None and not decision.approved:
+        return decision
+    # Asking again would not do: a late or repeated answer to the old request would approve it.
+    if request["arguments"] != arguments_digest(call.job):
+        return CHANGED
+    if "shown" in request and not _restore(run, call, request["shown"]):
+        return CHANGED
+    return EXPIRED if decision is None and time.time() > request["expires"] else decision
+
+
+def _restore(run: RunState, call: CallState, shown: dict[str, object]) -> bool:
+    """Give the call the values that were shown, where validation now makes others.
+
+    A default factory makes a new id each time, and a validator may look up what "latest" means.
+    """
+    job = call.job
+    now = shown_arguments(job)
+    if now == shown:
+        return True
+    drifted = {name: value for name, value in shown.items() if now.get(name) != value}
+    run.planner.replace_arguments(job, job.given | drifted)
+    if job.refusal is not None or shown_arguments(job) != shown:
+        return False
+    run.scheduler.narrow(call.step, run.planner.order(job, True), job.writes)
+    return True

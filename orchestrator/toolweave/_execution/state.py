@@ -1,0 +1,162 @@
+"""The state of a batch that executes in this process, and the small steps that change it.
+
+Admission, attempts and the cache all work on this. `Run` adds the loop that drives them.
+"""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from .._base.calls import Error, Event, Media, Result
+from .._base.log import logger
+from .._base.options import RunOptions
+from .._base.requests import Request
+from .._journal.writer import JournalWriter
+from .._loop.backend import Scope
+from .._loop.signals import raised_by_signal
+from .._planning.planner import Planner
+from .._scheduling.scheduler import Scheduler, Step
+from .call_state import CallState
+from .engine import Engine
+from .lifetime import Lifetime
+
+T = TypeVar("T")
+
+JOURNAL_GRACE = 0.25
+"""Seconds for which a batch that is cancelled or out of time still waits for one journal write."""
+
+
+class RunState(Lifetime):
+    """One run of a batch in this process.
+
+    Attributes:
+        calls: By position.
+        states: The same and the items of `[each]` calls, by their steps.
+        policy: The orchestrator's, unless a driver has given its own.
+        approve: Likewise.
+        keyed: Results are stored as they come, for a later run to take up.
+        pending: The requests of the calls that are paused.
+        driver: The name of a driver that names the calls, and resumes the batch itself.
+        nested_decisions: Answers that `resume` was given for batches inside tools, by their ids.
+    """
+
+    keyed = False
+    pending: list[Request] | None = None
+    driver: str | None = None
+    nested_decisions: dict[str, dict[Any, Any]] | None = None
+    hurried = False
+    _writer: JournalWriter | None = None
+    _journal_waits: set[Scope] | None = None
+
+    def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
+        Lifetime.__init__(self, engine, options, batch_id)
+        self.policy, self.approve = engine.policy, engine.approve
+        self.planner = Planner(engine.config, options)
+        self.scheduler = Scheduler(engine.config.names_files)
+        self.calls: list[CallState] = []
+        self.states: dict[Step, CallState] = {}
+
+    @property
+    def writer(self) -> JournalWriter:
+        """The batch's dealings with the journal. A batch of successful reads has none."""
+        if self._writer is None:
+            self._writer = JournalWriter(self.engine.journal, self.info, self.options)
+        return self._writer
+
+    def attempt(self, call: CallState) -> None:
+        """Send a new attempt at the call to the gate."""
+        raise NotImplementedError
+
+    def attempted(self, call: CallState, error: Error | None, retry_in: float | None) -> None:
+        """The call has no attempt left that waits or runs."""
+        raise NotImplementedError
+
+    def note_wait(self, call: CallState, cause: str | None) -> None:
+        """The wait that the call was in has ended."""
+        now = self.now() - self.began
+        if cause is not None:
+            call.add_wait(cause, now - call.since)
+        call.since = now
+
+    def result_of(
+        self,
+        call: CallState,
+        error: Error | None,
+        value: Any = None,
+        json: str = "null",
+        media: tuple[Media, ...] = (),
+    ) -> Result:
+        """The call's result, if it ends now."""
+        job, ended = call.job, self.now() - self.began
+        ran = call.attempts or error is None or call.items
+        return Result(
+            job.call.id,
+            job.name,
+            job.position,
+            value,
+            json,
+            error,
+            call.attempts,
+            ended if call.started is None else call.started - self.began,
+            ended,
+            time.time(),
+            job.untrusted if ran and job.tool and job.tool.untrusted else job.taint,
+            media,
+            None,
+            call.waited,
+            call.note,
+        )
+
+    def announce(self, kind: Any, call: CallState, *details: Any) -> None:
+        """Emit an `Event` about the call, if anyone is watching."""
+        if self.emit is not None:
+            job = call.job
+            self.emit(Event(kind, job.position, job.call.id, job.name, job.item, *details))
+
+    def mishandled(self, call: CallState, cause: Exception) -> Error:
+        """The application's code raised where nothing should. The call still gets its answer."""
+        text = self.info.describe(cause)
+        error = Error("tool_error", f"The call could not be handled: {text}")
+        self.log(logging.ERROR, "call_mishandled", call, error, cause=text)
+        if not call.step.answered and not call.live and call.items is None:
+            self.scheduler.answer(call.step, error)
+        if raised_by_signal(cause):
+            self.fail(cause)
+        return error
+
+    def log(self, level: int, event: str, call: CallState, error: Error, **facts: str) -> None:
+        """Log something about a call that went wrong."""
+        if log := logger("toolweave", level):
+            log.log(
+                level,
+                event,
+                tool=call.job.name,
+                batch=self.info.id,
+                position=call.job.position,
+                attempt=call.attempts,
+                error=error.code,
+                **facts,
+                **(self.observer.ids(call) if self.observer else {}),
+            )
+
+    async def unless_hurried(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Wait for the journal. Gives None if the batch is told to end and the journal is slow."""
+        scope = self.loop.scope()
+        if self._journal_waits is None:
+            self._journal_waits = set()
+        self._journal_waits.add(scope)
+        if self.hurried:
+            self.timers.at(self.now() + JOURNAL_GRACE, scope.cancel)
+        try:
+            with scope:
+                return await work()
+        finally:
+            self._journal_waits.discard(scope)
+        return None
+
+    def hurry(self) -> None:
+        """From now on, no wait for the journal is to take long."""
+        self.hurried = True
+        for scope in self._journal_waits or ():
+            self.timers.at(self.now() + JOURNAL_GRACE, scope.cancel)

@@ -1,0 +1,113 @@
+"""A run's dealings with the journal as a whole: taking a stored batch up, and saving its end."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import cast
+
+import anyio
+
+from .._base.calls import Call, Error
+from .._base.context import identity_of
+from .._base.options import RunOptions
+from .._base.requests import Decisions
+from .._journal.ids import DerivedKey, check_id
+from .._permissions.approval import Asked, by_place, standing
+from . import nested
+from .attempt import ancestors
+from .state import JOURNAL_GRACE, RunState
+
+_UNPAUSABLE = Error(
+    "denied", "Not run: the request for approval could not be recorded.", True, "Try again later."
+)
+
+
+async def claim_key(run: RunState, calls: Sequence[Call] | None) -> None:
+    """Begin a keyed batch, or take up what was stored under its key. An open one has no `calls`."""
+    if not run.engine.journal_chosen and not isinstance(run.options.get("key"), DerivedKey):
+        raise ValueError(
+            "key= needs a journal that outlives the request: give the orchestrator "
+            "journal=SQLiteJournal(path), or a MemoryJournal() that all its requests share"
+        )
+    await _lock(run)
+    await run.writer.begin(calls)
+    run.keyed = True
+
+
+async def claim_open_key(run: RunState) -> None:
+    """`claim_key` for an open batch, which is entered only once that is done."""
+    async with _opening(run):
+        await claim_key(run, None)
+
+
+async def reopen(run: RunState, decisions: Decisions) -> None:
+    """Take up a paused batch, and store the decisions on it."""
+    batch_id = run.info.id
+    check_id(batch_id)
+    own, run.nested_decisions = nested.split(batch_id, decisions)
+    placed = by_place(own)
+    async with _opening(run):
+        await _lock(run)
+        stored = run.writer.stored
+        if not stored.pause:
+            raise LookupError(f"the journal has no paused batch '{batch_id}'; it may have expired")
+        if stored.batch["caller"] != identity_of(run.info.caller):
+            raise PermissionError(
+                f"batch '{batch_id}' belongs to another caller, going by their `id`"
+            )
+        if (driver := stored.pause.get("driver")) != run.driver:
+            raise ValueError(
+                f"batch '{batch_id}' is resumed by what started it: {driver or 'resume'}"
+            )
+        if run.nested_decisions and not any(name.startswith("nested:") for name in stored.entries):
+            raise ValueError("a decision is on a call of another batch")
+        asked = {
+            place: Asked(request["expires"], stored.decision(place), stored.begun(place))
+            for place, request in stored.requests()
+        }
+        await run.writer.store_decisions(standing(placed, asked, time.time()))
+        run.options.update(cast(RunOptions, stored.pause["options"]))
+        run.planner.configure(run.options)
+    run.attachment, run.keyed = stored.pause["attachment"], True
+
+
+@asynccontextmanager
+async def _opening(run: RunState) -> AsyncIterator[None]:
+    """Holds a wait for the journal to the batch's `timeout`, and unlocks if it ends badly."""
+    try:
+        with anyio.fail_after(run.options.get("timeout")):
+            yield
+    except BaseException:
+        with anyio.move_on_after(JOURNAL_GRACE, shield=True):
+            await run.writer.unlock()
+        raise
+
+
+async def _lock(run: RunState) -> None:
+    for above in ancestors(run):
+        outer = above.run
+        same = outer.info.id == run.info.id and outer.engine.journal is run.engine.journal
+        if same and not above.over:
+            raise ValueError(
+                "a batch inside a tool needs a key of its own, such as "
+                "Context.idempotency_key; with its parent's, each would wait for the other"
+            )
+    await run.writer.lock()
+
+
+async def save_end(run: RunState) -> None:
+    """Save what is left, pause the batch if it has pending requests, and give up its lock."""
+    writer, pending = run.writer, run.pending
+    paused_until = max((request.expires or 0 for request in pending or ()), default=None)
+    close = partial(writer.close, run.calls, paused_until, run.aborted is not None, run.driver)
+    try:
+        saved = await run.unless_hurried(close)
+    finally:
+        if writer.locked:
+            await run.unless_hurried(writer.unlock)
+    if pending and not saved:
+        run.pending = None
+        for call in run.states.values():
+            if call.step.provisional and call.result is not None:
+                call.result.error = _UNPAUSABLE
