@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
+from pydantic import AliasPath
+
 
 class Mark(Enum):
+    """What `Verbatim` and `Sensitive` add to a type."""
+
     VERBATIM = "verbatim"
     SENSITIVE = "sensitive"
 
@@ -21,7 +25,11 @@ Sensitive: TypeAlias = Annotated[str, Mark.SENSITIVE]
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """`Annotated[str, Quote(shlex.quote)]` quotes every value that a reference puts in."""
+    """Quotes each value that a reference puts into a text: `Annotated[str, Quote(shlex.quote)]`.
+
+    Args:
+        quote: Takes the value as text, and gives it in a form that stays one value there.
+    """
 
     quote: Callable[[str], str]
 
@@ -44,28 +52,41 @@ def parts_of(hint: Any) -> Iterator[Any]:
             stack.append(getattr(alias, "__supertype__", None) or alias.__value__)
 
 
-def marks_of(hint: Any) -> Marks:
-    marks: Marks = {}
+def parts_by_field(hint: Any) -> Iterator[tuple[str | None, Any]]:
+    """The hint's parts under None, and those of the fields inside it under the fields' names."""
     seen: set[type] = set()
     stack: list[tuple[str | None, Any]] = [(None, hint)]
     while stack:
         name, hint = stack.pop()
         for part in parts_of(hint):
+            yield name, part
             kind = get_origin(part) or part
-            if isinstance(part, Mark | Quote):
-                marks.setdefault(name, []).append(part)
-            elif isinstance(kind, type) and hasattr(kind, "get_secret_value"):
-                marks.setdefault(name, []).append(Mark.SENSITIVE)
-            elif isinstance(kind, type) and kind not in seen:
+            if isinstance(kind, type) and kind not in seen and not _is_secret(kind):
                 seen.add(kind)
                 stack += _fields(kind)
+
+
+def marks_of(hint: Any) -> Marks:
+    """The marks in a type hint. pydantic's secret types count as `Sensitive`."""
+    marks: Marks = {}
+    for name, part in parts_by_field(hint):
+        if isinstance(part, Mark | Quote):
+            marks.setdefault(name, []).append(part)
+        elif _is_secret(get_origin(part) or part):
+            marks.setdefault(name, []).append(Mark.SENSITIVE)
     return marks
+
+
+def _is_secret(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "get_secret_value")
 
 
 def _fields(kind: Any) -> Iterator[tuple[str, Any]]:
     if hasattr(kind, "model_fields"):
         for name, field in kind.model_fields.items():
-            aliases = (field.alias, field.validation_alias, field.serialization_alias)
+            aliases = [field.alias, field.validation_alias, field.serialization_alias]
+            aliases += getattr(field.validation_alias, "choices", ())
+            aliases += [alias.path[-1] for alias in aliases if isinstance(alias, AliasPath)]
             for key in {name, *(alias for alias in aliases if isinstance(alias, str))}:
                 yield from ((key, part) for part in (field.annotation, *field.metadata))
     elif getattr(kind, "__annotations__", None):

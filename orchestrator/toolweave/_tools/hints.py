@@ -1,24 +1,46 @@
-"""Reads what a callable says about itself: its type hints and its docstring."""
+"""Reads a callable's parameters and type hints, however it is wrapped and whenever they resolve."""
 
 import inspect
-import re
 import sys
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from .._base.context import Context
-from .annotations import parts_of
+from .annotations import Sensitive, Verbatim, parts_of
 
-# The parameters' section in the Google, NumPy and Sphinx styles. The schema carries it instead.
-_PARAMETERS = re.compile(
-    r"""^(?:Args|Arguments|Parameters|Params):\ *\n(?:[ \t].*\n|\n(?=[ \t]))*
-      | ^Parameters\n-{3,}\n(?:(?!.+\n-{3,}\n)(?:.+\n|\n(?=[ \t]|\S+\ :)))*
-      | ^:(?:param|type)\ .*\n(?:[ \t].*\n)*""",
-    re.MULTILINE | re.VERBOSE,
-)
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    # From this version on, reading a hint evaluates it, unless it is asked for so.
+    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _annotations = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    _signature, _annotations = inspect.signature, inspect.get_annotations
+
+# Linters move imports that only hints use under `if TYPE_CHECKING:`, ours included.
+_OURS = {"Context": Context, "Sensitive": Sensitive, "Verbatim": Verbatim}
+
+
+class _Unresolved(type):
+    """Stands for a name that exists for type checkers only, and for whatever is made of it."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_") or name in ("model_fields", "get_secret_value"):
+            raise AttributeError(name)
+        return _stand_in(name)
+
+    def __getitem__(cls, _: object) -> Any:
+        return cls
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls
+
+
+def _stand_in(name: str) -> Any:
+    return _OURS.get(name) or _Unresolved(name, (), {})
 
 
 def body_of(fn: Any) -> Any:
@@ -30,59 +52,83 @@ def body_of(fn: Any) -> Any:
     return inspect.unwrap(type(fn).__call__)
 
 
+def takes_self(fn: Any) -> bool:
+    """Whether `fn` is a function in a class body, which is yet to be bound."""
+    return inspect.isfunction(fn) and next(iter(parameters_of(fn)), None) in ("self", "cls")
+
+
+def parameters_of(fn: Any) -> Mapping[str, inspect.Parameter]:
+    """The parameters of `fn`, without those that a partial fixes: they are not the model's."""
+    fixed = fn.keywords if isinstance(fn, partial) else {}
+    return {name: one for name, one in _signature(fn).parameters.items() if name not in fixed}
+
+
 def hint_of(fn: Any, name: str) -> Any:
-    """One parameter's hint, or that of "return". Only hints that are needed have to resolve."""
+    """The type hint of one parameter of `fn`, or of "return". `Any` if there is none.
+
+    Raises:
+        TypeError: The hint uses a name that does not exist when the program runs.
+    """
+    hint = loose_hint_of(fn, name)
+    for part in parts_of(hint):
+        if isinstance(part, _Unresolved):
+            raise TypeError(
+                f"the type hint of '{name}' cannot be resolved: '{part.__name__}' is not defined; "
+                "import it outside `if TYPE_CHECKING:`"
+            )
+    return hint
+
+
+def loose_hint_of(fn: Any, name: str) -> Any:
+    """As `hint_of`, with an empty class of the same name for each name that does not resolve."""
     body = body_of(fn)
     if inspect.isclass(body):
         if name == "return":
             return body
-        written = inspect.signature(body).parameters[name].annotation
+        written = _signature(body).parameters[name].annotation
         scope = vars(sys.modules[body.__module__])
     else:
-        written = getattr(body, "__annotations__", {}).get(name, Any)
+        written = _annotations(body).get(name, Any)
         scope = getattr(body, "__globals__", {})
     if written is inspect.Parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={name: written})
-    try:
-        return get_type_hints(holder, scope, include_extras=True)[name]
-    except NameError:
+    names: dict[str, Any] = {}
+    while True:
         try:
-            return get_type_hints(holder, scope, _nearby(fn, body), include_extras=True)[name]
+            return get_type_hints(holder, scope, names, include_extras=True)[name]
         except NameError as error:
-            raise TypeError(f"the type hint of '{name}' cannot be resolved: {error}") from None
+            if error.name is None or error.name in names:
+                raise TypeError(f"the type hint of '{name}' cannot be resolved: {error}") from None
+            names[error.name] = _nearby(fn, body).get(error.name, _stand_in(error.name))
 
 
-def _nearby(fn: Any, body: Any) -> dict[str, Any]:
+def _nearby(fn: Any, body: Any) -> Mapping[str, Any]:
     """Names that a postponed hint may use: type parameters, its class's, and local ones."""
     names = ChainMap({one.__name__: one for one in getattr(body, "__type_params__", ())})
     names.maps += [dict(vars(kind)) for kind in type(getattr(fn, "__self__", fn)).__mro__]
+    # READS THE CALL STACK. A function keeps no link to a local class that only its hints name, so
+    # the frame that defined it is the one place to look. pydantic does the same for its models.
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals is getattr(body, "__globals__", None):
             names.maps.append(dict(frame.f_locals))
-    return dict(names)
+    return names
 
 
 def is_context(hint: Any) -> bool:
     return any((get_origin(part) or part) is Context for part in parts_of(hint))
 
 
-def read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description, and that of each parameter."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    text = inspect.cleandoc(fn.__doc__ or getattr(body_of(fn), "__doc__", None) or "")
-    if inspect.isroutine(fn) and not text:
-        text = inspect.getdoc(fn) or ""  # an overriding method inherits one
-    if "\n" not in text:
-        return text, {}
-    from docstring_parser import parse
-
-    # The parser takes a first line for the summary, even if it opens the parameters' section.
-    if headless := re.match(r"(Args|Arguments|Parameters|Params):\n(?=\S)", text):
-        text = headless[0] + re.sub(r"(?m)^(?=.)", "    ", text[headless.end() :])
-    parsed = parse("Summary.\n\n" + text)
-    described = {one.arg_name: one.description for one in parsed.params if one.description}
-    rest = _PARAMETERS.sub("", text + "\n") if described else text
-    return re.sub(r"\n{3,}", "\n\n", rest).strip(), described
+def description_in(hint: Any) -> str | None:
+    """The text in `Annotated[int, "In cents"]` or `Annotated[int, Doc("In cents")]`."""
+    inner = get_args(hint)
+    if get_origin(hint) is Annotated:
+        for note in reversed(inner[1:]):
+            if isinstance(text := getattr(note, "documentation", note), str):
+                return text
+        return description_in(inner[0])
+    if get_origin(hint) in (Union, UnionType):
+        return next(filter(None, map(description_in, inner)), None)
+    alias = type(hint).__name__ == "TypeAliasType" and get_origin(hint.__value__) is Annotated
+    return description_in(hint.__value__) if alias else None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, cast, runtime_checkable
 
-from .._base.errors import nearest
+from .._base.text import nearest
 from .._scheduling.claims import Keys
 from .._scheduling.limit import Limit
 

@@ -1,4 +1,7 @@
-"""A function, and what the host declares about it."""
+"""`tool()` and `Tool`: a function, and what the application declares about it.
+
+Everything is worked out and checked at registration, so that a call only reads attributes.
+"""
 
 import inspect
 import re
@@ -17,22 +20,54 @@ from .._base.context import Hook, hook
 from .._scheduling.claims import READ, USE, WRITE, Declaration
 from .._scheduling.limit import Capacity, LeakyLimit, Limit, need_of, require_positive
 from .annotations import Mark, Marks, marks_of, secret_keys
-from .hints import hint_of, read_docstring
+from .docstrings import read_docstring
+from .finishing import finishing
+from .hinted_schema import returns_of
+from .hinted_signature import HintedSignature
+from .hints import hint_of, loose_hint_of, takes_self
+from .injection import Injector
 from .options import Cache as Cache
 from .options import ToolOptions as ToolOptions
 from .options import checked
-from .signature import HintedSignature, SchemaSignature, Signature, returns_of
+from .schema import normalize_schema
+from .schema_signature import SchemaSignature
+from .signature import Signature
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-
+# Tools that share a one-thread executor share one slot, so that their calls wait at the gate.
 _PINNED: WeakKeyDictionary[Executor, Limit] = WeakKeyDictionary()
 
 
 class Tool(Generic[P, R]):
-    """A function that a model may call. Calling it directly just calls the function."""
+    """A function that a model may call, as `tool()` makes it. Calling it calls the function.
+
+    Most options of `tool()` are attributes of the same name. These are the others.
+
+    Attributes:
+        fn: The function.
+        options: The options as they were given.
+        schema: The JSON Schema of the arguments, in draft 2020-12.
+        parameters: The names that keys, limits and policies know the arguments by.
+        signature: Validates arguments.
+        run: Makes one attempt with validated arguments, and with a `Context` under the keyword
+            `signature.context` if that is set. It makes and tears down dependencies, and finishes
+            a returned iterator. If not `is_async`, it is for a thread, and may give an awaitable.
+        declaration: Works out a call's claims.
+        declared: Whether it says what it reads or writes.
+        read_only: Whether every call is a read.
+        read_only_if: Says whether one call is a read, given its arguments, caller and deps.
+        confirm_reads: `confirm`, for a call that `read_only_if` makes a read.
+        retries: Further attempts after a transient failure; 0 unless it is idempotent.
+        max_retries: The same, for a call that `read_only_if` makes a read.
+        needs: For each of its `limits`, works out what a call takes of it.
+        verbatim: The parameters that are not scanned for references.
+        secrets: The keys, at any depth of the arguments, whose values are secret.
+        returns_secrets: Its value may hold a secret, by its type.
+        unbound: It is a method that has not been taken from an instance.
+    """
 
     latency = 0.0
     """A moving average of its calls' seconds, which weighs chains when slots are short."""
@@ -47,25 +82,32 @@ class Tool(Generic[P, R]):
             if not re.fullmatch(r"[^\s<>]+", self.name):
                 raise ValueError("it needs a name= without spaces")
             self._describe(options)
+            self._mark(options)
             self._declare(options)
+            self._permit(options)
+            self._repeat(options)
             self._place(inner, options)
+            self._limit(options)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"tool '{self.name}': {error}") from error
 
     def _describe(self, options: ToolOptions) -> None:
+        """What the model is shown, and what it may pass."""
         summary, descriptions = read_docstring(self.fn)
         given = options.get("description")
         self.description = summary if given is None else given
-        first = next(iter(inspect.signature(self.fn).parameters), None)
-        self.unbound = first in ("self", "cls") and inspect.isfunction(self.fn)
+        self.unbound = takes_self(self.fn)
         fn = MethodType(self.fn, object()) if self.unbound else self.fn
         schema = options.get("schema")
         self.signature: Signature = (
             HintedSignature(fn, descriptions) if schema is None else SchemaSignature(fn, schema)
         )
         self.schema = self.signature.schema
-        self.parameters: Collection[str] = self.schema["properties"].keys()
+        self.parameters: Collection[str] = self.signature.parameters
+
+    def _mark(self, options: ToolOptions) -> None:
+        """Which arguments and values are secret, and which take no references."""
         marks = dict(self.signature.marks)
         for name, mark in options.get("marks", {}).items():
             if name not in self.parameters:
@@ -73,18 +115,22 @@ class Tool(Generic[P, R]):
             if not (found := marks_of(mark)):
                 raise TypeError(f"marks= takes Verbatim, Sensitive or a Quote for '{name}'")
             marks[name] = marks.get(name, {}) | found
+        for name, aliases in self.signature.aliases.items():
+            marks |= dict.fromkeys(aliases, marks[name])
         self.marks = marks
         self.verbatim = frozenset(n for n in marks if Mark.VERBATIM in marks[n].get(None, ()))
         marked = (key or name for name in marks for key in _sensitive(marks[name]))
-        self.secrets = frozenset((*marked, *secret_keys(self.schema)))
-        try:
-            self._value_hint = hint_of(self.fn, "return")
-        except TypeError:  # it may name what is imported for type checkers only
-            self._value_hint = Any
-        declared = list(secret_keys(options.get("returns") or {}))
-        self.returns_secrets = bool(declared or _sensitive(marks_of(self._value_hint)))
+        secrets = {*marked, *secret_keys(self.schema)}
+        for name, aliases in self.signature.aliases.items():
+            secrets.update([name, *aliases] if secrets.intersection(aliases) else ())
+        self.secrets = frozenset(secrets)
+        self.returns_secrets = bool(
+            _sensitive(marks_of(loose_hint_of(self.fn, "return")))
+            or (options.get("returns") and list(secret_keys(self.returns or {})))
+        )
 
     def _declare(self, options: ToolOptions) -> None:
+        """What its calls touch."""
         reads, writes, read_only = (options.get(name) for name in ("reads", "writes", "read_only"))
         self.read_only_if: Hook | None = None
         if callable(read_only):
@@ -97,20 +143,24 @@ class Tool(Generic[P, R]):
         self.declared = self.read_only or writes is not None or self.read_only_if is not None
         keys = {READ: options.get("reads"), WRITE: options.get("writes"), USE: options.get("uses")}
         self.declaration = Declaration(keys, self.read_only, self.parameters, options.get("root"))
+        self.precondition = options.get("precondition", False)
 
+    def _permit(self, options: ToolOptions) -> None:
+        """Who may call it, and when a person is asked."""
         confirm = options.get("confirm")
         self.confirm_reads: bool | Hook = (
             _predicate(confirm, self.parameters) if callable(confirm) else bool(confirm)
         )
         self.confirm = not self.read_only if confirm is None else self.confirm_reads
         self.confirm_untrusted = options.get("confirm_untrusted", True)
-        self.failed = options.get("failed")
-        self.precondition = options.get("precondition", False)
         self.scopes = _words(options.get("scopes", ()))
         self.tags = _words(options.get("tags", ()))
         self.untrusted = options.get("untrusted", False)
         self.sensitive = options.get("sensitive", False)
 
+    def _repeat(self, options: ToolOptions) -> None:
+        """When a call has failed, and when it may run again or not at all."""
+        self.failed = options.get("failed")
         self.idempotent = self.read_only or options.get("idempotent", False)
         self.max_retries = options.get("retries", 2)
         if self.max_retries < 0:
@@ -128,35 +178,53 @@ class Tool(Generic[P, R]):
             raise ValueError("only a read-only tool can have cache= or hedge=")
 
     def _place(self, inner: Callable[..., Any], options: ToolOptions) -> None:
-        """Where its calls run, and under which limits."""
+        """Where its calls run: on the event loop, in a thread or in another process."""
         body = inner if inspect.isroutine(inner) else type(inner).__call__
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError("a generator cannot be a tool; return a list")
         self.is_async = inspect.iscoroutinefunction(body)
-        self.run: Callable[..., Any] = self.fn
         self.thread = options.get("thread")
+        if self.thread and self.is_async:
+            raise TypeError("thread= is for a sync tool")
+        signature = self.signature
+        self._around: Callable[[Any], Any] = partial(finishing, is_async=self.is_async)
         if sandbox := options.get("sandbox"):
-            if self.signature.context or self.thread or self.unbound:
-                raise TypeError("a sandboxed tool cannot be a method, take a Context or be pinned")
-            self.run, self.is_async = sandbox.wrap(self.fn), True
+            if signature.context or signature.dependencies or self.thread or self.unbound:
+                raise TypeError(
+                    "a sandboxed tool cannot be a method, take a Context or Depends, or be pinned"
+                )
+            self._around, self.is_async = sandbox.wrap, True
+        elif signature.dependencies:
+            injector = Injector(
+                signature.dependencies, signature.context, self.is_async, self.thread
+            )
+            self._around, self.is_async = injector.around, injector.is_async
+            signature.context = injector.context
+        self.run: Callable[..., Any] = self._around(self.fn)
+
+    def _limit(self, options: ToolOptions) -> None:
+        """How many of its calls may run, and how often."""
         given: Any = options.get("limit") or ()
         # A limit given twice would wait for its own slot.
         unique = dict.fromkeys(given if isinstance(given, Iterable) else [given])
         self.limits = [one if isinstance(one, Limit) else LeakyLimit(one) for one in unique]
         self.asyncio_only = any(isinstance(limit, LeakyLimit) for limit in self.limits)
         if self.thread is not None:
-            if self.is_async:
-                raise TypeError("thread= takes a ThreadPoolExecutor(1), for a sync tool")
             self.limits.append(_PINNED.setdefault(self.thread, Capacity(concurrency=1)))
         self.needs = [need_of(limit, self.parameters) for limit in self.limits]
 
     @cached_property
     def returns(self) -> Mapping[str, Any] | None:
-        return self.options.get("returns") or returns_of(self.fn)
+        """The JSON Schema of the value, in draft 2020-12, if it is known."""
+        if given := self.options.get("returns"):
+            with suppress(ValueError):
+                return normalize_schema(given, drop_invalid=True) or None
+            return None
+        return returns_of(self.fn)
 
     @cached_property
     def _value(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self._value_hint)
+        return TypeAdapter(hint_of(self.fn, "return"))
 
     def restore(self, json: str, plain: Any) -> Any:
         """A stored value as the type that the tool returns, if it can be read back as that."""
@@ -178,7 +246,8 @@ class Tool(Generic[P, R]):
         if instance is None or not self.unbound:
             return self
         bound = copy(self)
-        bound.fn = bound.run = MethodType(self.fn, instance)
+        bound.fn = MethodType(self.fn, instance)
+        bound.run = self._around(bound.fn)
         bound.unbound = False
         bound.__dict__["__wrapped__"] = bound.fn
         return bound
