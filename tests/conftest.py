@@ -1,5 +1,8 @@
+"""Settings and fixtures for the whole suite."""
+
 import os
 import shutil
+import signal
 import socket
 from pathlib import Path
 
@@ -25,6 +28,10 @@ os.environ.update(
 )
 os.environ["PATH"] += os.pathsep + str(ROOT / ".services" / "bin")
 
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would
+# inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session")
 def anyio_backend():
@@ -33,6 +40,7 @@ def anyio_backend():
 
 @pytest.fixture(scope="session")
 def shared_data():
+    """The folder of public data sets. A test that needs it is skipped without it."""
     folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the public data sets are not beside the checkout")
@@ -41,6 +49,8 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def program():
+    """Finds a program by name. A missing one skips the test, or fails it in CI."""
+
     def find(name):
         if path := shutil.which(name):
             return path

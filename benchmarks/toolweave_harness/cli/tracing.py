@@ -37,8 +37,8 @@ def traced(enabled: bool, command: str) -> Iterator[None]:
         provider = configure_tracing(service_name="toolweave")
     except (ValueError, RuntimeError) as error:
         raise InputError(f"--trace: {error}") from None
-    # The exporter logs every retry. One note at the end says more.
-    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
+    # The exporter logs every retry, and older SDKs a traceback. One note at the end says more.
+    logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
     span = provider.get_tracer("toolweave").start_span(f"toolweave {command}", Context())
     recorded = span.is_recording()
     from opentelemetry.trace import use_span
