@@ -5,7 +5,8 @@ UV := $(BIN)/uv --quiet
 # Many tests wait for a server or a timer, so more workers than cores pay off. A file's tests stay
 # together, because they share its servers.
 PYTEST := -m pytest -n 3 --dist loadfile
-CORE_TESTS := tests/core tests/adapters/providers
+CORE_TESTS := tests/core tests/adapters/providers tests/adapters/openapi
+CORE_EXTRAS := openapi,redis
 
 .PHONY: demo test lint test-install test-lowest test-newest constraints bench bench-all soak
 
@@ -28,19 +29,19 @@ test-install: .venv/.installed-dev
 # The floors of pyproject.toml. Those of the extras need newer versions of the core's dependencies
 # than its own floors, so they have an environment of their own.
 test-lowest: .venv/.installed-dev
-	$(call environment,lowest,$(BIN)/python,constraints-lowest.txt,redis)
+	$(call environment,lowest,$(BIN)/python,constraints-lowest.txt,$(CORE_EXTRAS))
 	$(BIN)/python .ci/floors.py core | $(UV) pip install --python .venv-lowest --check -r -
-	.venv-lowest/bin/python $(PYTEST) $(CORE_TESTS) tests/harness/cli tests/harness/evaluation
+	.venv-lowest/bin/python $(PYTEST) -k 'not mcp' $(CORE_TESTS) tests/harness/cli tests/harness/evaluation
 	$(call environment,lowest-extras,$(BIN)/python,constraints-lowest-extras.txt,all)
 	$(BIN)/python .ci/floors.py extras | $(UV) pip install --python .venv-lowest-extras --check -r -
 	.venv-lowest-extras/bin/python $(PYTEST) --ignore tests/adapters/providers \
 		--ignore tests/adapters/sandbox tests/adapters tests/released tests/harness/bench/test_report.py
 
 test-newest: .venv/.installed-dev
-	$(call environment,newest,"$$(bash .ci/newest-python)",constraints.txt,redis)
+	$(call environment,newest,"$$(bash .ci/newest-python)",constraints.txt,$(CORE_EXTRAS))
 	.venv-newest/bin/python $(PYTEST) $(CORE_TESTS)
 
-# Makes .venv-NAME afresh, from: NAME, an interpreter, a constraints file, an extra.
+# Makes .venv-NAME afresh, from: NAME, an interpreter, a constraints file, extras.
 define environment
 	$(UV) venv --clear --python $(2) .venv-$(1)
 	$(UV) pip install --python .venv-$(1) --compile-bytecode --constraint $(3) --editable '.[$(4),test]'
@@ -51,8 +52,10 @@ COMPILE := $(UV) pip compile pyproject.toml --python-version 3.11 --no-annotate 
 	--custom-compile-command 'make constraints'
 constraints:
 	$(COMPILE) --extra dev --universal -o constraints.txt
-	$(BIN)/python .ci/floors.py core | $(COMPILE) --extra redis --extra test -c - -o constraints-lowest.txt
-	$(BIN)/python .ci/floors.py extras | $(COMPILE) --extra all --extra test -c - -o constraints-lowest-extras.txt
+	$(BIN)/python .ci/floors.py core | $(COMPILE) --extra openapi --extra redis --extra test \
+		-c - -o constraints-lowest.txt
+	$(BIN)/python .ci/floors.py extras | $(COMPILE) --extra all --extra test \
+		-c - -o constraints-lowest-extras.txt
 
 bench: .venv/.installed-dev
 	$(BENCH) peers.cpu
@@ -60,7 +63,7 @@ bench: .venv/.installed-dev
 
 # Some of these need the programs that .ci/services installs.
 bench-all: bench
-	for name in scale policies tasks tasks_formats frameworks replay journal sandbox mcp_servers fleet durable; do \
+	for name in scale policies tasks tasks_formats frameworks replay journal sandbox mcp_servers openapi fleet durable; do \
 		PATH="$$PATH:$(CURDIR)/.services/bin" $(BENCH) peers.$$name || exit 1; \
 	done
 

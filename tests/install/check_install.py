@@ -79,9 +79,10 @@ def test_a_missing_extra_is_named(toolweave, words, extra):
 @pytest.mark.parametrize(
     ("framework", "extras"),
     [
-        ("crewai", "redis,report,scripts,temporal"),  # it needs version 1 of the MCP SDK
-        ("google-adk", "mcp,redis,report,scripts,temporal"),
-        ("strands-agents", "mcp,redis,report,scripts,temporal"),
+        ("google-adk", "mcp,openapi,redis,report,scripts,temporal"),
+        # These two ask for an older MCP SDK than our adapter can work with.
+        ("crewai", "openapi,redis,report,scripts,temporal"),
+        ("strands-agents", "openapi,redis,report,scripts,temporal"),
     ],
 )
 def test_a_framework_beside_toolweave_keeps_its_newest_version(framework, extras):

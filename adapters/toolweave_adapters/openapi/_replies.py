@@ -1,0 +1,143 @@
+"""Sends a request, and turns the reply into a tool's value or its error."""
+
+import json
+import re
+from contextlib import aclosing, closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from toolweave import Media, ToolError
+from toolweave.lowlevel import MASK, as_tool_error
+
+from ._operations import is_json
+from ._requests import is_below
+
+if TYPE_CHECKING:
+    import httpx
+
+READS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+_MAX_REDIRECTS = 5
+_MAX_ERROR_SIZE = 64_000
+_TEXT = re.compile(r"text/|$|.*[/+-](xml|yaml|ndjson|jsonl|javascript|urlencoded)$")
+_CREDENTIAL = re.compile("auth|key|token|secret|password|session", re.IGNORECASE)
+
+
+def send(client: "httpx.Client", request: "httpx.Request", max_size: int) -> Any:
+    """The value of the reply to `request`."""
+    exchange = _Exchange(client.base_url, request, max_size)
+    while True:
+        with closing(client.send(exchange.request, stream=True, follow_redirects=False)) as reply:
+            if not exchange.follows(reply):
+                for chunk in reply.iter_bytes():
+                    if not exchange.takes(reply, chunk):
+                        break
+                return exchange.value(reply)
+
+
+async def send_async(client: "httpx.AsyncClient", request: "httpx.Request", max_size: int) -> Any:
+    """`send`, on an async client."""
+    exchange = _Exchange(client.base_url, request, max_size)
+    while True:
+        reply = await client.send(exchange.request, stream=True, follow_redirects=False)
+        chunks: Any = reply.aiter_bytes()
+        async with aclosing(reply), aclosing(chunks):
+            if not exchange.follows(reply):
+                async for chunk in chunks:
+                    if not exchange.takes(reply, chunk):
+                        break
+                return exchange.value(reply)
+
+
+@dataclass
+class _StatusError(Exception):
+    """In the form in which `as_tool_error` knows any client's HTTP errors."""
+
+    response: "httpx.Response"
+
+
+class _Exchange:
+    """One call's request, its redirects and its reply. It does no I/O, so both clients share it."""
+
+    def __init__(self, base: "httpx.URL", request: "httpx.Request", max_size: int) -> None:
+        self.request = request
+        self._base = base
+        self._max_size = max_size
+        self._writes = request.method not in READS
+        self._accepted = False  # by a 303, which only says where the outcome can be read
+        self._redirects = 0
+        self._body = bytearray()
+
+    def follows(self, reply: "httpx.Response") -> bool:
+        """Whether the reply is a redirect to follow. `request` is then the next one."""
+        if (following := reply.next_request) is None:
+            return False
+        self._redirects += 1
+        self._accepted |= self._writes and reply.status_code == 303
+        if not is_below(following.url, self._base):
+            cause = "which is outside the API"
+        elif self._redirects > _MAX_REDIRECTS:
+            cause = f"after {_MAX_REDIRECTS} redirects"
+        elif following.method != self.request.method and reply.status_code != 303:
+            cause = "where it would be repeated as a GET"
+        else:
+            self.request = following
+            return True
+        # The query may hold a signature, with which anyone could fetch what is there.
+        place = following.url.copy_with(query=None, fragment=None, userinfo=b"")
+        raise self._failure(
+            f"{_status(reply)} to {place}, {cause}. The redirect was not followed.",
+            outcome_unknown=reply.status_code in (301, 302),
+        )
+
+    def takes(self, reply: "httpx.Response", chunk: bytes) -> bool:
+        """Adds to the body, and says whether more of it is wanted."""
+        self._body += chunk
+        if not reply.is_success:
+            return len(self._body) < _MAX_ERROR_SIZE
+        if len(self._body) > self._max_size:
+            self._accepted = self._writes
+            raise self._failure(f"The reply is over {self._max_size:,} bytes.", code="too_large")
+        return True
+
+    def value(self, reply: "httpx.Response") -> Any:
+        if reply.is_error or (not reply.is_success and reply.status_code != 304):
+            known = as_tool_error(_StatusError(reply))
+            text = self._without_credentials(self._text(reply))[:_MAX_ERROR_SIZE].strip()
+            raise self._failure(
+                f"{_status(reply)}: {text}" if text else f"{_status(reply)}.",
+                retryable=known.retryable,
+                retry_after=known.retry_after,
+                outcome_unknown=known.outcome_unknown,
+            )
+        if not self._body:
+            return {"location": place} if (place := reply.headers.get("location")) else None
+        media_type = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if is_json(media_type):
+            with suppress(ValueError, RecursionError):  # the model can still read it as text
+                return json.loads(self._body)
+        elif not _TEXT.match(media_type):
+            return Media(bytes(self._body), media_type)
+        return self._text(reply)
+
+    def _text(self, reply: "httpx.Response") -> str:
+        return self._body.decode(reply.encoding or "utf-8", "replace")
+
+    def _without_credentials(self, text: str) -> str:
+        """Servers quote a key that they refuse."""
+        sent = (*self.request.headers.items(), *self.request.url.params.multi_items())
+        for name, value in sent:
+            secret = value.rpartition(" ")[2]  # without "Bearer"
+            if len(secret) >= 8 and _CREDENTIAL.search(name):
+                text = text.replace(secret, MASK)
+        return text
+
+    def _failure(self, message: str, *, code: str = "tool_error", **facts: Any) -> ToolError:
+        if self._accepted:  # so it must not be sent again, by a retry or by the model
+            message = f"The request succeeded, but its reply cannot be given. {message}"
+            return ToolError(message, code=code, suggestion="Do not repeat the call.")
+        return ToolError(message, code=code, **facts)
+
+
+def _status(reply: "httpx.Response") -> str:
+    return f"HTTP {reply.status_code} {reply.reason_phrase}".strip()

@@ -1,0 +1,202 @@
+"""Makes a tool of each operation, and declares what it touches from its method."""
+
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urljoin
+
+from toolweave import Tool, ToolOptions, tool
+
+from .._common.declare import Declare, layered, options_for
+from .._common.scope import scoped
+from ._operations import Operation, Operations
+from ._replies import READS, send, send_async
+from ._requests import Routes, build_request
+from ._schemas import unused
+from ._spec import Node, read_spec, resolved
+
+if TYPE_CHECKING:
+    import httpx
+
+# Not TRACE, whose reply is the request with its credentials.
+_METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
+# What a document of the wrong shape makes its reader raise, besides our own ValueErrors.
+_MALFORMED = (ValueError, TypeError, AttributeError, RecursionError)
+
+
+class _Entry(NamedTuple):
+    """An operation as the document has it, inside the `item` for its path."""
+
+    method: str
+    path: str
+    item: Node
+    operation: Node
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.operation.get("tags") or ()
+        return list(map(str, tags if isinstance(tags, list | tuple) else [tags]))
+
+
+def load_tools(
+    spec: Mapping[str, Any] | str | os.PathLike[str],
+    client: "httpx.Client | httpx.AsyncClient",
+    *,
+    declare: Declare | None = None,
+    only: Collection[str] | None = None,
+    prefix: str | None = None,
+    max_reply_size: int = 10_000_000,
+) -> list[Tool[..., Any]]:
+    """One tool for each operation of an API, named by its `operationId`::
+
+        client = httpx.AsyncClient(base_url="https://shop.example/v1", auth=auth)
+        orchestrator = Orchestrator(load_tools("openapi.json", client))
+
+    GET, HEAD and OPTIONS read the API, and the other methods write it. PUT and DELETE are
+    idempotent, and every value is untrusted. An operation that cannot be made a tool is left out,
+    with a warning that says why.
+
+    Args:
+        spec: An OpenAPI 3.0 or 3.1 document, or the path of a JSON or YAML file.
+        client: Sends the requests, all of them below its `base_url`. It brings the credentials and
+            timeouts, and stays the caller's to close.
+        declare: Options of `tool` by name or pattern. Names are without the prefix.
+        only: Names, patterns or tags of the operations to load; by default, all.
+        prefix: Put before each name: with `shop`, `get_order` becomes `shop_get_order`.
+        max_reply_size: Bytes of one reply. A call with a longer one fails as `too_large`.
+
+    Raises:
+        ValueError: `spec` is not such a document, the client has no `base_url`, or an entry of
+            `declare` or `only` matches nothing.
+    """
+    document = read_spec(spec)
+    if not client.base_url.host or client.base_url.query:
+        raise ValueError("the client needs the API's address, without a query, as its base_url")
+    if max_reply_size < 1:
+        raise ValueError("max_reply_size must be 1 or more")
+    entries = _named(list(_entries(document)))
+    declared = options_for(entries, declare)
+    routes = Routes((entry.method, entry.path) for entry in entries.values())
+    operations = Operations(document, _supplied_by(client))
+    # By server, since two clients or two versions of one API reach the same data.
+    key = "api:" + re.sub(r"[:/{}]", "_", client.base_url.netloc.decode())
+    prefix = f"{prefix}_" if prefix and prefix[-1].isalnum() else prefix or ""
+
+    tools = []
+    for name in _chosen(entries, only):
+        entry = entries[name]
+        try:
+            _check_server(entry, document, str(client.base_url.copy_with(userinfo=b"")))
+            operation = operations.read(*entry)
+            call = _function(client, routes, operation, max_reply_size)
+            defaults = _defaults(prefix + name, entry, operation, key)
+            made = tool(call, **defaults)
+        except _MALFORMED as error:
+            # One broken operation must not cost the user the others.
+            warnings.warn(f"OpenAPI: left out {entry.method} {entry.path}: {error}", stacklevel=2)
+            continue
+        if declared[name]:
+            made = tool(call, **_with_declared(defaults, declared[name], key))
+        tools.append(made)
+    return tools
+
+
+def _entries(spec: Node) -> Iterator[_Entry]:
+    for path, item in (spec.get("paths") or {}).items():
+        try:
+            if not str(path).startswith(("/", "x-")):
+                raise ValueError("a path starts with a slash")
+            item = resolved(item, spec) if path.startswith("/") else {}
+        except ValueError as error:
+            warnings.warn(f"OpenAPI: left out {path}: {error}", stacklevel=3)
+            continue
+        for method, operation in item.items():
+            if str(method).lower() in _METHODS and isinstance(operation, Mapping):
+                yield _Entry(method.upper(), path, item, operation)
+
+
+def _named(entries: list[_Entry]) -> dict[str, _Entry]:
+    taken: set[str] = set()
+    named = {}
+    for entry in entries:
+        made_up = "_".join([entry.method.lower(), *re.findall(r"\w+", entry.path)])
+        name = re.sub(r"[\s<>]+", "_", str(entry.operation.get("operationId") or made_up))
+        named[unused(name, taken)] = entry
+    return named
+
+
+def _chosen(entries: Mapping[str, _Entry], only: Collection[str] | None) -> list[str]:
+    if only is None:
+        return list(entries)
+    chosen = set()
+    for word in [only] if isinstance(only, str) else only:
+        found = {n for n in entries if word in (n, *entries[n].tags) or fnmatchcase(n, word)}
+        if not found:
+            raise ValueError(f"only: '{word}' is no operation's name or tag")
+        chosen |= found
+    return [name for name in entries if name in chosen]
+
+
+def _supplied_by(client: "httpx.Client | httpx.AsyncClient") -> set[tuple[str, str]]:
+    names = {"header": client.headers, "query": client.params, "cookie": client.cookies}
+    return {(location, name) for location in names for name in names[location]}
+
+
+def _check_server(entry: _Entry, spec: Node, base_url: str) -> None:
+    """An operation that lives elsewhere could be taken for another by the client's server."""
+
+    def addresses(node: Node) -> set[str]:
+        found = set()
+        for server in node.get("servers") or ():
+            url = str(server.get("url", ""))
+            for name, variable in (server.get("variables") or {}).items():
+                url = url.replace(f"{{{name}}}", str(variable.get("default")))
+            found.add(urljoin(base_url, url).rstrip("/"))
+        return found
+
+    own = addresses(entry.operation) or addresses(entry.item)
+    if own and own.isdisjoint({*addresses(spec), base_url.rstrip("/")}):
+        raise ValueError(f"it is served by {min(own)}; load it with a client for that address")
+
+
+def _function(
+    client: Any, routes: Routes, operation: Operation, max_size: int
+) -> Callable[..., Any]:
+    def call(**arguments: Any) -> Any:
+        return send(client, build_request(client, routes, operation, arguments), max_size)
+
+    async def call_async(**arguments: Any) -> Any:
+        request = build_request(client, routes, operation, arguments)
+        return await send_async(client, request, max_size)
+
+    # Not by class, so that the clients of httpx's forks work too.
+    return call_async if inspect.iscoroutinefunction(client.send) else call
+
+
+def _defaults(name: str, entry: _Entry, operation: Operation, key: str) -> ToolOptions:
+    fields = {**entry.item, **entry.operation}
+    texts = (str(fields.get(field) or "").strip() for field in ("summary", "description"))
+    description = "\n".join(dict.fromkeys(filter(None, texts))) or f"{entry.method} {entry.path}"
+    options: ToolOptions = {
+        "name": name,
+        "description": "Deprecated. " * (fields.get("deprecated") is True) + description,
+        "schema": operation.schema,
+        "returns": operation.returns,
+        "tags": entry.tags,
+        "idempotent": entry.method in ("PUT", "DELETE"),
+        "untrusted": True,
+    }
+    return layered(options, {"reads" if entry.method in READS else "writes": key})
+
+
+def _with_declared(defaults: ToolOptions, declared: ToolOptions, key: str) -> ToolOptions:
+    """The user's keys are claimed below the API's too, to meet the tools that claim all of it."""
+    options = layered(defaults, declared)
+    if declared.get("reads") is None and declared.get("writes") is None:
+        read_only = declared.get("read_only", "reads" in defaults)
+        return {**options, "reads" if read_only is True else "writes": key}  # type: ignore[misc]
+    return scoped(options, key)
