@@ -1,4 +1,4 @@
-"""The tools of one MCP server, as tools of ours.
+"""The tools that an MCP server lists, as toolweave tools.
 
 The SDK tells the server of a cancellation, and sends the current span as trace context.
 """
@@ -6,22 +6,26 @@ The SDK tells the server of a cancellation, and sends the current span as trace 
 import asyncio
 import re
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from mcp import Client, types
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
+from mcp import Client, StdioServerParameters, types
 
-from toolweave import ToolError, ToolOptions, tool
-from toolweave.lowlevel import CHECK, AnyTool, as_tool_error, jsonable
+from toolweave import Context, ToolError, ToolOptions, tool
+from toolweave.lowlevel import AnyTool, jsonable, mask
 
 from .._common.declare import Declare, layered, options_for
+from .._common.scope import scoped
+from . import _sdk
 from ._content import text_of, value_of
+from ._exchange import CURRENT, Exchange, note_response
+from ._host import HOST
 from ._official import declarations_for
-from ._scope import scoped
 
 _MAX_PAGES = 1_000
-_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.INVALID_REQUEST)
+
+Send = Callable[[Exchange], Coroutine[Any, Any, types.CallToolResult]]
+"""Gets a call to its server, and raises `ToolError` if it gets no answer."""
 
 
 async def load_tools(
@@ -32,22 +36,76 @@ async def load_tools(
     declare: Declare | None = None,
     name: str | None = None,
 ) -> list[AnyTool]:
-    """The tools of a connected server. They work until the client is closed.
+    """The tools of a server that you have connected to. They work until the client is closed.
+
+    From here on, a network error fails one request of the client instead of closing it. To
+    reconnect and to follow changes to the list of tools, use `connect` instead.
+
+        async with Client("https://tickets.example.com/mcp") as client:
+            orchestrator = Orchestrator(await load_tools(client, prefix="tickets"))
 
     Args:
+        client: An open client of the `mcp` SDK.
         trusted: Believe the server's annotations, and its word that it is an official server.
         prefix: Put before each name: with `fs`, `read_file` becomes `fs_read_file`.
-        declare: Tool options by name or pattern. Names are the server's, without the prefix.
+        declare: Options of `tool()` by name or pattern. Names are the server's, without the prefix.
         name: Names the server in its key, `mcp:NAME`, and in errors. By default, its own name.
+
+    Raises:
+        ValueError, TypeError: An entry of `declare` matches no tool, or has a wrong option.
     """
-    if isinstance(client.server, str) and not client.keep_open_on_network_error:
-        advice = "pass keep_open_on_network_error=True, or a network error cancels its whole block"
-        warnings.warn(f"MCP client: {advice}", stacklevel=2)
-    listed = await _list_tools(client)
-    declared = options_for((one.name for one in listed), declare)
-    shipped = await declarations_for(client, listed) if trusted else {}
-    server = _Server(client, name or (client.server_info and client.server_info.name) or "server")
-    tools = []
+    if not isinstance(client.server, StdioServerParameters):
+        http = _sdk.keep_open_on_network_error(client)
+        if http is not None and note_response not in http.event_hooks["response"]:
+            http.event_hooks["response"].append(note_response)
+    _sdk.skip_output_check(client, when=lambda: CURRENT.get() is not None)
+
+    async def send(exchange: Exchange) -> types.CallToolResult:
+        if _sdk.is_closed(client):
+            raise exchange.unreachable(retryable=False)
+        try:
+            return await exchange.send(client)
+        except Exception as error:
+            raise exchange.failure(error) from error
+
+    name = name or (client.server_info and client.server_info.name) or "server"
+    listed = await list_tools(client)
+    declared = options_for(listed, declare)
+    tools = await make_tools(
+        client, listed.values(), send, server=name, trusted=trusted, prefix=prefix, options=declared
+    )
+    return list(tools.values())
+
+
+async def list_tools(client: Client) -> dict[str, types.Tool]:
+    """Every page of the server's list of tools, by name."""
+    if client.server_capabilities.tools is None and client.server_info is not None:
+        return {}  # it offers only resources or prompts
+    found: dict[str, types.Tool] = {}
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        found |= {one.name: one for one in page.tools}
+        if (cursor := page.next_cursor) is None or (not cursor and not page.tools):
+            return found
+    raise ValueError(f"its list of tools did not end within {_MAX_PAGES:,} pages")
+
+
+async def make_tools(
+    client: Client,
+    listed: Iterable[types.Tool],
+    send: Send,
+    *,
+    server: str,
+    trusted: bool,
+    prefix: str | None,
+    options: dict[str, ToolOptions],
+) -> dict[str, AnyTool]:
+    """A tool for each listed one, by the server's name for it. `options` are the user's."""
+    listed = [one if trusted else one.model_copy(update={"annotations": None}) for one in listed]
+    official = await declarations_for(client, listed) if trusted else {}
+    key = f"mcp:{re.sub('[:/{}]', '_', server)}"
+    tools: dict[str, AnyTool] = {}
     for one in listed:
         described: ToolOptions = {
             "name": prefixed(prefix, one.name),
@@ -55,49 +113,36 @@ async def load_tools(
             "schema": one.input_schema,
             "returns": one.output_schema,
         }
-        hints = _hinted(one.annotations if trusted else None)
-        options = layered(described, hints, shipped.get(one.name, {}), declared[one.name])
-        options = scoped(options, server.key)
-        call = server.function(one.name, writes=options.get("writes") is not None)
+        layers = (described, _hinted(one), official.get(one.name, {}), options[one.name])
+        merged = scoped(layered(*layers), key)
+        function = RemoteFunction(server, one, send, writes=merged.get("writes") is not None)
         try:
-            tools.append(tool(call, **options))
+            tools[one.name] = tool(function, **merged)
         except (TypeError, ValueError) as error:
-            if _usable(call, described):
-                raise
+            if _is_valid(function, described):
+                raise  # the fault is in what the user declared
             # One broken schema must not cost the user the server's other tools.
-            warnings.warn(f"MCP server '{server.name}': left out {error}", stacklevel=2)
+            warnings.warn(f"MCP server '{server}': left out {error}", stacklevel=3)
     return tools
 
 
 def prefixed(prefix: str | None, name: str) -> str:
+    """A tool's name under a prefix, without the characters that a name cannot hold."""
     joint = "_" if prefix and prefix[-1].isalnum() else ""
     return re.sub(r"[\s<>]", "_", f"{prefix or ''}{joint}{name}")
 
 
-def _usable(call: Callable[..., Any], described: ToolOptions) -> bool:
+def _is_valid(function: Callable[..., Any], described: ToolOptions) -> bool:
     try:
-        tool(call, **described)
+        tool(function, **described)
     except (TypeError, ValueError):
         return False
     return True
 
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    if client.server_capabilities.tools is None and client.server_info is not None:
-        return []  # it offers only resources or prompts
-    found: dict[str, types.Tool] = {}
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        found |= {one.name: one for one in page.tools}
-        if (cursor := page.next_cursor) is None or (not cursor and not page.tools):
-            return list(found.values())
-    raise ValueError(f"its list of tools did not end within {_MAX_PAGES:,} pages")
-
-
-def _hinted(hints: types.ToolAnnotations | None) -> ToolOptions:
-    """Where a hint is absent or not believed, the protocol's default is the cautious one."""
-    hints = hints or types.ToolAnnotations()
+def _hinted(listed: types.Tool) -> ToolOptions:
+    """Options from a tool's annotations. Where one is absent, the protocol's default is safe."""
+    hints = listed.annotations or types.ToolAnnotations()
     return {
         "read_only": hints.read_only_hint is True,
         "idempotent": hints.idempotent_hint is True and not hints.read_only_hint,
@@ -105,61 +150,49 @@ def _hinted(hints: types.ToolAnnotations | None) -> ToolOptions:
     }
 
 
-class _Server:
-    def __init__(self, client: Client, name: str) -> None:
-        self._client = client
-        self._loop = asyncio._get_running_loop()
-        self._gone = False
-        self.name = name
-        self.key = f"mcp:{re.sub('[:/{}]', '_', name)}"
+class RemoteFunction:
+    """The function of a tool that runs on an MCP server.
 
-    def function(self, name: str, *, writes: bool) -> Callable[..., Awaitable[Any]]:
-        async def call(**arguments: Any) -> Any:
-            work = self._call(name, arguments, writes)
-            loop = self._loop
-            if loop is None or loop is asyncio._get_running_loop() or loop.is_closed():
-                return await work
-            # `run_sync` has a loop for each thread, and a client works only on its own.
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+    Attributes:
+        listed: The tool as the server listed it, less any annotations that are not believed.
+    """
 
-        call.__name__ = name
-        return call
+    def __init__(self, server: str, listed: types.Tool, send: Send, *, writes: bool) -> None:
+        self.listed = listed
+        self._server = server
+        self._send = send
+        self._writes = writes
+        self._loop = _asyncio_loop()
 
-    async def _call(self, name: str, arguments: dict[str, Any], writes: bool) -> Any:
-        try:
-            connected = self._client.session is not None and not self._gone
-        except RuntimeError:  # the client has been closed
-            connected = False
-        if not connected:
-            raise self._unreachable(retryable=False)
-        try:
-            result = await self._client.call_tool(name, arguments)
-            if not result.is_error:
-                return value_of(result)
-        except Exception as error:
-            raise self._failure(error, writes) from error
+    async def __call__(self, /, *, _toolweave: Context | None = None, **arguments: Any) -> Any:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            if _toolweave is not None:
+                _toolweave.progress(message or "", progress, total)
+
+        exchange = Exchange(
+            server=self._server,
+            tool=self.listed,
+            arguments=arguments,
+            writes=self._writes,
+            host=HOST.get(),
+            on_progress=on_progress,
+            on_end=lambda: None,
+        )
+        loop = self._loop
+        if loop is None or loop is _asyncio_loop() or loop.is_closed():
+            result = await self._send(exchange)
+        else:  # `run_sync` has a loop for each thread, and a client works only on its own
+            sent = asyncio.run_coroutine_threadsafe(self._send(exchange), loop)
+            result = await asyncio.wrap_future(sent)
+        if not result.is_error:
+            return value_of(result)
+        # Servers put the text of any exception here, so it may hold a credential.
         cause = text_of(result) or jsonable(result.structured_content) or "It gave no reason."
-        raise ToolError(str(cause))
+        raise ToolError(mask(str(cause)))
 
-    def _unreachable(self, *, retryable: bool) -> ToolError:
-        message = f"Not run: the MCP server '{self.name}' cannot be reached."
-        return ToolError(message, retryable=retryable, suggestion="Do without its tools for now.")
 
-    def _failure(self, error: Exception, writes: bool) -> ToolError:
-        if isinstance(error, ConnectionClosedError):
-            # Only the SDK's text tells these apart. If that changes, they count as unknown.
-            if error.message.startswith("HTTP request failed: Connect"):
-                return self._unreachable(retryable=True)
-            self._gone = self._gone or error.message == "Connection closed"
-        elif isinstance(error, MCPError) and error.code in _REFUSALS:
-            return ToolError(f"The MCP server '{self.name}' refused the call: {error.message}")
-        cause = error.message if isinstance(error, MCPError) else as_tool_error(error).message
-        message = f"The MCP server '{self.name}' gave no usable answer: {cause.rstrip('.')}."
-        if writes:
-            return ToolError(
-                f"{message} The call may or may not have taken effect.",
-                code="outcome_unknown",
-                suggestion=CHECK,
-            )
-        transient = isinstance(error, ConnectionClosedError | RequestTimeoutError)
-        return ToolError(message, retryable=transient and not self._gone)
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:  # on trio
+        return None

@@ -1,252 +1,197 @@
-"""Offers an orchestrator's tools, and `run_batch`, to one MCP host.
+"""An MCP server of an orchestrator's tools, `run_batch` and `run_script`.
 
-Each request is a batch. One that needs approval pauses, and is resumed with the host's answer.
-Up to protocol 2025-11-25 the server asks during the request. From 2026-07-28 it answers
-`input_required`, and the host sends the request again with the answer and a token.
+Each request is a batch or a script of its own. It waits for the earlier requests that it conflicts
+with, runs, and for as long as it pauses for approval is resumed with the host's answers.
 """
 
-import re
-import secrets
-import sys
-import time
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 from mcp import types
-from mcp.server import Server, ServerRequestContext
-from mcp.server.stdio import stdio_server
+from mcp.server import InitializationOptions, NotificationOptions, Server
+from mcp.server.subscriptions import ListenHandler, ServerEvent, ToolsListChanged
 from mcp.shared.exceptions import MCPError
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from toolweave import Call, Decisions, Orchestrator, Result, Results, ResumeOptions, tool
-from toolweave.lowlevel import (
-    AnyTool,
-    Cancellable,
-    Refusal,
-    current_runtime,
-    loads,
-    require_positive,
-    shorten,
-)
+from toolweave import Call, Orchestrator, Result, ResumeOptions, tool
+from toolweave.lowlevel import AnyTool, Refusal, require_positive, shorten
 
 from .._common import run_batch
-from .._common.definitions import describe, parameters, shown_names
-from .._common.render import MAX_RESULT_SIZE, render, render_all
-from . import _approval
-from ._arrivals import Arrivals, Place
-from ._content import block_of
-from ._scope import scoped
-
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # hosts pass names on to their models
-_QUESTION = "approval"
-_CANNOT_ASK = "This MCP host cannot ask a person, as it does not support elicitation."
-_UNANSWERED = "The request for approval was not answered in time."
-
-Answer = types.CallToolResult | types.InputRequiredResult
+from .._common.scope import scoped
+from ._answers import answer_one
+from ._arrivals import Arrivals
+from ._client import RemoteFunction
+from ._connect import ServerTools
+from ._host import Host, RequestContext, Requests
+from ._listing import Listing
+from ._runs import BatchRun, Run, ScriptRun
 
 
 def create_server(
     orchestrator: Orchestrator,
     *,
+    servers: ServerTools | None = None,
+    scripts: bool = False,
     caller: Any = None,
     deps: Any = None,
     approval_timeout: float = 300.0,
 ) -> Server[Any]:
-    """An MCP server of the orchestrator's tools and `run_batch`, for one host.
+    """A server of the `mcp` SDK that offers the orchestrator's tools and `run_batch`.
+
+        await serve_stdio(create_server(Orchestrator([get_order, refund])))
 
     Args:
-        caller, deps: Given to every batch.
+        orchestrator: Runs every call, under its own limits, policy and journal.
+        servers: What `connect` gave. These tools are offered too, and hosts hear of their changes.
+        scripts: Also offer `run_script`. It needs the `scripts` extra.
+        caller: Who asks, for every request of every host.
+        deps: Given to every batch.
         approval_timeout: Seconds after which an unanswered request for approval is denied.
             Until then, calls that conflict with it wait.
+
+    Raises:
+        ValueError: A tool has the name of one that the server adds.
     """
     require_positive(approval_timeout=approval_timeout)
-    service = _Service(orchestrator, {"caller": caller, "deps": deps}, approval_timeout)
-    return Server(
+    options: ResumeOptions = {"caller": caller, "deps": deps}
+    service = _Service(orchestrator, servers, scripts, options, Requests(approval_timeout))
+    server = (Server if servers is None else _ChangingServer)(
         "toolweave",
         version=version("toolweave"),
+        lifespan=_task_group,
+        get_tool_input_schema=service.input_schema,
         on_list_tools=service.list_tools,
         on_call_tool=service.call_tool,
+        on_subscriptions_listen=None if servers is None else ListenHandler(_Changes(servers)),
     )
-
-
-async def serve_stdio(server: Server[Any]) -> None:
-    """Serve on standard input and output until the host closes them."""
-    async with stdio_server() as (read, write):
-        # What a tool prints would otherwise sit in a buffer, and reach the host on exit.
-        with redirect_stdout(sys.stderr):
-            await server.run(read, write, server.create_initialization_options())
-
-
-@dataclass(frozen=True, slots=True)
-class _Paused:
-    """A request whose question is with the host."""
-
-    request: tuple[str, Any]
-    results: Results
-    place: Place
-    timer: Cancellable
+    if servers is not None:
+        announce = partial(_announce_changes, servers)
+        server.add_notification_handler(
+            "notifications/initialized", types.NotificationParams, announce
+        )
+    return server
 
 
 class _Service:
-    def __init__(self, orchestrator: Orchestrator, options: ResumeOptions, patience: float) -> None:
-        if run_batch.NAME in orchestrator.tools:
-            raise ValueError(f"the server has its own '{run_batch.NAME}'; rename that tool")
-        self._orchestrator = orchestrator
-        tools = orchestrator.tools.values()
-        if not all(one.is_async for one in tools):
-            # A thread that cannot be stopped outlives its request, and keeps only its named keys.
-            named = (tool(one, **scoped(one.options, "served")) for one in tools)
-            self._orchestrator = orchestrator.with_tools(named)
+    """The handlers of one server's requests."""
+
+    def __init__(
+        self,
+        orchestrator: Orchestrator,
+        servers: ServerTools | None,
+        scripts: bool,
+        options: ResumeOptions,
+        requests: Requests,
+    ) -> None:
+        self._base = orchestrator
+        self._own = _with_shared_key(list(orchestrator.tools.values()))
+        self._servers = servers
+        self._scripts = scripts
         self._options = options
-        self._patience = patience
-        self._arrivals = Arrivals(self._orchestrator, options["caller"], options["deps"])
-        self._paused: dict[str, _Paused] = {}
-        offered = orchestrator.offered()
-        shown = shown_names([one.name for one in offered], _NAME)
-        self._names = {name: own for own, name in shown.items()}
-        self._listing = [_definition(one, shown[one.name]) for one in offered]
-        self._listing.append(
-            types.Tool(
-                name=run_batch.NAME,
-                description=f"{run_batch.DESCRIPTION} {orchestrator.instructions}",
-                input_schema=run_batch.schema(self._names),
-                annotations=types.ToolAnnotations(
-                    read_only_hint=all(one.read_only for one in offered),
-                    open_world_hint=any(one.untrusted for one in offered),
-                ),
-            )
-        )
+        self._requests = requests
+        self._arrivals = Arrivals()
+        self._load_tools()
+        if servers is not None:
+            servers.subscribe(self._load_tools)
+
+    def _load_tools(self) -> None:
+        """A request that has begun goes on with the tools that it began with."""
+        orchestrator = self._base.with_tools([*self._own, *(self._servers or ())])
+        self._listing = Listing(orchestrator, scripts=self._scripts)
+        self._orchestrator = orchestrator
+
+    def input_schema(self, name: str) -> dict[str, Any] | None:
+        """Without this, the SDK lists every tool on each call over HTTP."""
+        listed = self._listing.tools.get(name)
+        return None if listed is None else listed.input_schema
 
     async def list_tools(self, context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=self._listing)
+        return types.ListToolsResult(tools=list(self._listing.tools.values()))
 
     async def call_tool(
-        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> Answer:
-        if params.request_state is None:
-            try:
-                calls = self._calls(str(context.request_id), params)
-            except Refusal as refusal:
-                return _single(Result("", params.name, 1, error=refusal.error))
-            paused, place = None, self._arrivals.join(calls)
-        else:
-            paused = self._take_up(params)
-            place = paused.place
-        waits = False
+        self, context: RequestContext, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.request_state is not None:
+            return await self._requests.resume(context, params)
         try:
-            if paused is None:
-                await place.reached()
-                results = await self._orchestrator.run(calls, **self._options)
-            else:
-                results = await self._resume(paused.results, _answered(paused, params))
-            while results.pending:
-                if not _approval.can_ask(context.session.client_capabilities):
-                    decided = _approval.denials(results.pending, _CANNOT_ASK)
-                elif not place.held:
-                    decided = _approval.denials(results.pending, _UNANSWERED)
-                elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                    question = self._pause(params, results, place)
-                    waits = True
-                    return question
-                else:
-                    decided = await self._elicit(context, results)
-                results = await self._resume(results, decided)
+            run = self._run_of(Call(str(context.request_id), params.name, params.arguments))
+        except Refusal as refusal:
+            return answer_one(Result("", params.name, 1, error=refusal.error))
+        place = self._arrivals.join(run.claims)
+
+        async def work(host: Host) -> types.CallToolResult:
+            async with place:
+                return await run.answer(host)
+
+        return await self._requests.start(context, params, work)
+
+    def _run_of(self, call: Call) -> Run:
+        if call.name not in self._listing.tools:
+            raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {shorten(call.name)}")
+        if call.name in self._listing.own_names or call.name == run_batch.NAME:
+            return BatchRun(self._orchestrator, self._listing, call, self._options)
+        return ScriptRun(self._orchestrator, call, self._options)
+
+
+def _with_shared_key(tools: list[AnyTool]) -> list[AnyTool]:
+    """Put these tools' claims under one key, if any of them runs in a thread.
+
+    A thread that cannot be stopped outlives its request, and keeps only its named keys. A server's
+    tools have such a key of their own.
+    """
+    if all(one.is_async for one in tools):
+        return tools
+    return [
+        one if isinstance(one.fn, RemoteFunction) else tool(one, **scoped(one.options, "served"))
+        for one in tools
+    ]
+
+
+@asynccontextmanager
+async def _task_group(server: object) -> AsyncIterator[TaskGroup]:
+    """The server's lifespan: where a request's work runs on while its question is with the host."""
+    async with anyio.create_task_group() as group:
+        try:
+            yield group
         finally:
-            if not waits:
-                place.leave()
-        return _joined(results) if params.name == run_batch.NAME else _single(results[0])
-
-    def _calls(self, id: str, params: types.CallToolRequestParams) -> list[Call]:
-        if params.name == run_batch.NAME:
-            calls = run_batch.expand(id, params.arguments, self._orchestrator.sizes)
-            return [Call(c.id, self._names.get(c.name, c.name), c.arguments) for c in calls]
-        if params.name not in self._names:
-            raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {shorten(params.name)}")
-        return [Call(id, self._names[params.name], params.arguments)]
-
-    async def _resume(self, results: Results, decided: Decisions) -> Results:
-        try:
-            return await self._orchestrator.resume(results.id, decided, **self._options)
-        except LookupError:
-            raise MCPError(types.INVALID_PARAMS, _UNANSWERED) from None
-
-    async def _elicit(self, context: ServerRequestContext[Any], results: Results) -> Decisions:
-        form = _approval.form(results.pending, self._orchestrator)
-        try:
-            with anyio.fail_after(self._patience):
-                answer = await context.session.elicit_form(
-                    form.message, form.requested_schema, context.request_id
-                )
-        except TimeoutError:
-            return _approval.denials(results.pending, _UNANSWERED)
-        except (MCPError, ValueError):
-            return _approval.denials(results.pending, "Approval could not be obtained.")
-        return _approval.decisions(results.pending, answer)
-
-    def _pause(self, params: types.CallToolRequestParams, results: Results, place: Place) -> Answer:
-        # A host need not come back. One that comes late still learns what did run.
-        now = time.time()
-        while self._paused:
-            oldest, paused = next(iter(self._paused.items()))
-            if paused.place.held or (paused.results.pending[0].expires or 0) > now:
-                break
-            del self._paused[oldest]
-        runtime = current_runtime()
-        timer = runtime.call_at(runtime.now() + self._patience, place.leave)
-        token = secrets.token_urlsafe()
-        self._paused[token] = _Paused((params.name, params.arguments or {}), results, place, timer)
-        question = types.ElicitRequest(params=_approval.form(results.pending, self._orchestrator))
-        return types.InputRequiredResult(input_requests={_QUESTION: question}, request_state=token)
-
-    def _take_up(self, params: types.CallToolRequestParams) -> _Paused:
-        """A token works once, and only for the request that it was given to."""
-        token = params.request_state or ""
-        paused = self._paused.get(token)
-        if paused is None or paused.request != (params.name, params.arguments or {}):
-            raise MCPError(types.INVALID_PARAMS, "No such request is waiting for approval.")
-        paused.timer.cancel()
-        return self._paused.pop(token)
+            group.cancel_scope.cancel()
 
 
-def _answered(paused: _Paused, params: types.CallToolRequestParams) -> Decisions:
-    if not paused.place.held:  # later calls have gone ahead of it
-        return _approval.denials(paused.results.pending, _UNANSWERED)
-    answer = (params.input_responses or {}).get(_QUESTION)
-    return _approval.decisions(paused.results.pending, answer)
+class _ChangingServer(Server[TaskGroup]):
+    """Tells hosts that its list of tools may change. The SDK's HTTP app has no option for that."""
+
+    def create_initialization_options(
+        self, notification_options: NotificationOptions | None = None, *args: Any, **kwargs: Any
+    ) -> InitializationOptions:
+        changes = notification_options or NotificationOptions(tools_changed=True)
+        return super().create_initialization_options(changes, *args, **kwargs)
 
 
-def _definition(one: AnyTool, name: str) -> types.Tool:
-    return types.Tool(
-        name=name,
-        description=describe(one),
-        input_schema=parameters(one, references=False),
-        annotations=types.ToolAnnotations(
-            read_only_hint=one.read_only,
-            idempotent_hint=one.idempotent,
-            open_world_hint=one.untrusted,
-        ),
-    )
+class _Changes:
+    """The SDK's `SubscriptionBus`, for hosts that ask to hear of changes (from 2026-07-28)."""
+
+    def __init__(self, servers: ServerTools) -> None:
+        self._servers = servers
+
+    def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
+        return self._servers.subscribe(partial(listener, ToolsListChanged()))
+
+    async def publish(self, event: ServerEvent) -> None:
+        raise NotImplementedError("changes come from the connected servers")
 
 
-def _single(result: Result) -> types.CallToolResult:
-    answer = _answer(render(result, envelope=False), [result], result.ok)
-    # Some hosts show the model this in place of the text, so it must need no mark or clipping.
-    plain = result.ok and not result.untrusted and len(result.json) <= MAX_RESULT_SIZE
-    if plain and result.json[0] == "{" and not result.media:
-        answer.structured_content = loads(result.json)
-    return answer
-
-
-def _joined(results: Results) -> types.CallToolResult:
-    ok = all(result.ok for result in results)
-    # A host may send a failed call again, and with it the calls that succeeded.
-    partly = any(result.ok or result.attempts for result in results)
-    return _answer(run_batch.join(render_all(results), ok), list(results), partly)
-
-
-def _answer(text: str, results: list[Result], ok: bool) -> types.CallToolResult:
-    media = [block_of(one) for result in results for one in result.media]
-    return types.CallToolResult(content=[types.TextContent(text=text), *media], is_error=not ok)
+async def _announce_changes(servers: ServerTools, context: RequestContext, params: object) -> None:
+    """Earlier hosts are told unasked. The SDK cancels this when the host's connection ends."""
+    changed = anyio.Event()
+    unsubscribe = servers.subscribe(lambda: changed.set())  # whichever event is current
+    try:
+        while True:
+            await changed.wait()
+            changed = anyio.Event()
+            await context.session.send_tool_list_changed()
+    finally:
+        unsubscribe()

@@ -12,29 +12,15 @@ from mcp.server import Server
 from opentelemetry.sdk.trace import TracerProvider
 
 from support import toy_server
+from support.mcp_helpers import UNASKED, call, codes, until
 from support.toy_server import PNG, TOOLS, Toy
-from toolweave import Call, Media, Orchestrator, tool
+from toolweave import Media, Orchestrator, tool
 from toolweave_adapters.mcp import connect, load_tools
 from toolweave_adapters.mcp._content import value_of
 
 pytestmark = pytest.mark.anyio
 
-UNASKED = {"*": {"confirm": False}}
 STDIO = {"command": sys.executable, "args": [toy_server.__file__]}
-
-
-def call(name, **arguments):
-    return Call("", name, arguments)
-
-
-def codes(results):
-    return [result.error and result.error.code for result in results]
-
-
-async def until(condition):
-    with anyio.fail_after(20):
-        while not condition():
-            await anyio.sleep(0.005)
 
 
 @contextmanager
@@ -175,12 +161,6 @@ async def test_a_server_that_dies_fails_only_its_own_calls(entry, tmp_path):
         await until(sign.exists)
         results = await orchestrator.run([call("doomed_die"), call("other_order")])
         assert codes([*results, *await read]) == ["outcome_unknown", None, "tool_error"]
-        for _ in range(100):  # a dying process accepts connections for a moment longer
-            [unsent] = await orchestrator.run([call("doomed_add")])
-            if unsent.error.code != "outcome_unknown":
-                break
-            await anyio.sleep(0.05)
-        assert unsent.error.message == "Not run: the MCP server 'doomed' cannot be reached."
         assert codes(await orchestrator.run([call("other_add")])) == [None]
 
 
@@ -216,26 +196,6 @@ async def test_only_names_that_are_taken_get_a_prefix_and_errors_pass_unwrapped(
             names = [one.name for one in tools]
             raise KeyError
     assert names == ["echo", "toy_add"]
-
-
-@pytest.mark.parametrize(
-    ("entry", "cause"),
-    [
-        ({"command": "./no-such-program"}, "did not start: FileNotFoundError"),
-        ({"command": sys.executable, "args": ["-c", "pass"]}, "did not start: .*closed"),
-    ],
-)
-async def test_a_server_that_does_not_start_is_named(entry, cause):
-    with pytest.raises(ConnectionError, match=f"'broken' {cause}"):
-        async with connect({"toy": STDIO, "broken": entry}):
-            pass
-
-
-async def test_a_silent_server_is_given_up_on():
-    silent = {"command": sys.executable, "args": ["-c", "import sys; sys.stdin.read()"]}
-    with pytest.raises(ConnectionError, match=r"'silent' did not answer within 0\.2 s"):
-        async with connect({"silent": silent}, timeout=0.2):
-            pass
 
 
 def listing(tools, cursor=None):

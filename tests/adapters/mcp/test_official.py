@@ -8,16 +8,11 @@ from unicodedata import normalize
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from toolweave import Call, Orchestrator
+from support.mcp_helpers import UNASKED, call
+from toolweave import Orchestrator
 from toolweave_adapters.mcp import connect, load_tools
 
 pytestmark = pytest.mark.anyio
-
-UNASKED = {"*": {"confirm": False}}
-
-
-def call(name, **arguments):
-    return Call("", name, arguments)
 
 
 def edit(path, old):

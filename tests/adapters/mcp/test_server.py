@@ -12,6 +12,7 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 from mcp.shared.exceptions import MCPError
 
+from support.mcp_helpers import batch, body
 from toolweave import Limit, Media, Orchestrator, Sensitive, tool
 from toolweave_adapters.mcp import create_server
 
@@ -79,14 +80,6 @@ def ticking(asked, unless=()):
         return types.ElicitResult(action="accept", content={k: k not in unless for k in boxes})
 
     return elicit
-
-
-def body(result):
-    return json.loads(result.content[0].text)
-
-
-def batch(*calls):
-    return {"calls": [{"name": name, "arguments": arguments} for name, arguments in calls]}
 
 
 async def test_the_listing_has_annotations_and_run_batch(mode):
@@ -222,9 +215,10 @@ async def test_an_unanswered_request_is_denied_and_frees_those_behind_it(mode):
 
 
 async def test_an_answer_counts_once_and_only_for_its_own_request():
-    yes = {"approval": types.ElicitResult(action="accept", content={"call_1": True})}
+    tick = types.ElicitResult(action="accept", content={"call_1": True})
     async with hosting("auto", ticking([])) as (host, log):
         asked = await host.session.call_tool("refund", {"id": "a"}, allow_input_required=True)
+        yes = dict.fromkeys(asked.input_requests, tick)
         again = {"input_responses": yes, "request_state": asked.request_state}
         with pytest.raises(MCPError, match="No such request"):
             await host.call_tool("refund", {"id": "b"}, **again)
