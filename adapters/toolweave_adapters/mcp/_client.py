@@ -8,8 +8,9 @@ import re
 import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
+from weakref import WeakSet
 
-from mcp import Client, StdioServerParameters, types
+from mcp import Client, ClientSession, types
 
 from toolweave import Context, ToolError, ToolOptions, tool
 from toolweave.lowlevel import AnyTool, jsonable, mask
@@ -23,6 +24,7 @@ from ._host import HOST
 from ._official import declarations_for
 
 _MAX_PAGES = 1_000
+_PREPARED: WeakSet[ClientSession] = WeakSet()
 
 Send = Callable[[Exchange], Coroutine[Any, Any, types.CallToolResult]]
 """Gets a call to its server, and raises `ToolError` if it gets no answer."""
@@ -54,11 +56,7 @@ async def load_tools(
     Raises:
         ValueError, TypeError: An entry of `declare` matches no tool, or has a wrong option.
     """
-    if not isinstance(client.server, StdioServerParameters):
-        http = _sdk.keep_open_on_network_error(client)
-        if http is not None and note_response not in http.event_hooks["response"]:
-            http.event_hooks["response"].append(note_response)
-    _sdk.skip_output_check(client, when=lambda: CURRENT.get() is not None)
+    _prepare(client)
 
     async def send(exchange: Exchange) -> types.CallToolResult:
         if _sdk.is_closed(client):
@@ -75,6 +73,17 @@ async def load_tools(
         client, listed.values(), send, server=name, trusted=trusted, prefix=prefix, options=declared
     )
     return list(tools.values())
+
+
+def _prepare(client: Client) -> None:
+    """Give a user's client the settings that `connect` gives its own."""
+    if client.session in _PREPARED:
+        return
+    _PREPARED.add(client.session)
+    _sdk.skip_output_check(client, when=lambda: CURRENT.get() is not None)
+    http = _sdk.keep_open_on_network_error(client)
+    if http is not None and note_response not in http.event_hooks["response"]:
+        http.event_hooks["response"].append(note_response)
 
 
 async def list_tools(client: Client) -> dict[str, types.Tool]:

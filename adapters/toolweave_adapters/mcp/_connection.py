@@ -11,6 +11,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +49,8 @@ class _Session:
 
     Attributes:
         due: When it is to be started.
-        client: Set once it has started and listed its tools.
+        started: When it had started and listed its tools.
+        client: Set from then until it ends.
         refusal: The HTTP status of its latest message, if that was an error. The SDK drops it.
         calls: Those in flight.
         wanted: Starts it before it is due.
@@ -59,6 +61,7 @@ class _Session:
     """
 
     due: float
+    started: float = math.inf
     client: Client | None = None
     refusal: str | None = None
     calls: set[Exchange] = field(default_factory=set)
@@ -99,6 +102,7 @@ class Connection:
         self._start_timeout = start_timeout
         self._listed: dict[str, types.Tool] = {}
         self._delay = 0.0
+        self._context = copy_context()
         self._first = self._session = self._schedule()
 
     async def first_start(self) -> None:
@@ -144,14 +148,15 @@ class Connection:
 
     def _schedule(self) -> _Session:
         session = _Session(anyio.current_time() + self._delay)
-        self._group.start_soon(self._run, session)
+        # Not in the context of the call that found the last one lost, or it would join its trace.
+        self._context.copy().run(self._group.start_soon, self._run, session)
         return session
 
     def _replace(self, session: _Session, why: str) -> None:
         """Send later calls to a new session. Those in flight still get their answers."""
         if session is not self._session or self._closed:
             return
-        if session.client and anyio.current_time() - session.due > _HEALTHY_AFTER:
+        if anyio.current_time() - session.started > _HEALTHY_AFTER:
             self._delay = 0.0
         if log := logger("toolweave", logging.WARNING):
             log.warning("mcp_reconnecting", server=self._name, cause=why, delay=self._delay)
@@ -169,20 +174,21 @@ class Connection:
                 async with self._client(session) as client:
                     await self._list(client)
                     starting.deadline = math.inf
-                    session.client, self.failure = client, None
+                    session.client, session.started = client, anyio.current_time()
+                    self.failure = None
                     session.settled.set()
                     await self._follow_changes(session, client)
         except Exception as error:
             why = session.refusal or mask(as_tool_error(error).message)
         finally:
-            if session.client is None:
-                self.failure = ConnectionError(f"MCP server {self._name!r} did not start: {why}")
-            self._replace(session, why)
-            session.client = None
-            session.settled.set()
             if self._config.command:  # its process has ended, and with it every call
                 for on_end in session.unanswered.values():
                     on_end()
+            session.client = None
+            session.settled.set()
+        if session.started == math.inf:
+            self.failure = ConnectionError(f"MCP server {self._name!r} did not start: {why}")
+        self._replace(session, why)
 
     async def _list(self, client: Client) -> None:
         listed = await list_tools(client)

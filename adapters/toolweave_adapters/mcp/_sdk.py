@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import httpx2
-from mcp import Client, types
+from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
 
@@ -22,7 +22,7 @@ def keep_open_on_network_error(client: Client) -> httpx2.AsyncClient | None:
         The HTTP client that carries its requests, or None if it does not use streamable HTTP.
     """
     stream = getattr(_dispatcher(client), "_write_stream", None)
-    if stream is None:
+    if stream is None or isinstance(client.server, StdioServerParameters):
         return None
     # Nothing leads from a client to its transport, which is a local variable of this generator.
     code = inspect.unwrap(streamable_http_client).__code__
