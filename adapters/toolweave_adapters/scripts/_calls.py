@@ -1,0 +1,302 @@
+"""A script's questions, turned into the calls of an open batch.
+
+The rules:
+
+* The script's own calls are submitted as it reaches them, each under the key of its number.
+* A read that the scout started early is *adopted* when the script asks the same question.
+* Before a write is submitted, the early reads that conflict with it are dropped. So whatever the
+  scout guessed, a read that is adopted began after every earlier write that it conflicts with.
+* A reply that the batch does not store by key is remembered in the journal: a reading of the clock,
+  a sleep, an adopted read. A repeat or a resume then asks the same questions, and runs nothing
+  twice.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
+from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict
+
+from ._functions import Function
+from ._limits import Stopped
+from ._steps import VALUE, Question, Reply
+
+LINE = "toolweave.script.line"
+UNUSED = "toolweave.script.unused"
+
+
+@dataclass(slots=True)
+class Marks:
+    """What has entered a session. Marks are never taken off.
+
+    Attributes:
+        untrusted: The `untrusted` tools whose values have.
+        sensitive: A sensitive value has.
+    """
+
+    untrusted: list[str] = field(default_factory=list)
+    sensitive: bool = False
+
+
+class Step:
+    """One question, with what is known of its answer.
+
+    Attributes:
+        number: Its place among the script's questions, or None while only the scout has asked it.
+        position: Its place among the script's calls, from 1, or 0 if it is not one of them.
+        deferred: The script was given a future for it.
+        early: Its submission was made for the scout.
+        awaited_by_scout: The scout has seen it unanswered, so its answer may show more reads.
+    """
+
+    number: int | None = None
+    function: Function | None = None
+    call: Call | None = None
+    submission: Submission | None = None
+    result: Result | None = None
+    reply: Reply | None = None
+    claims: Sequence[Claim] | None = None
+    position = 0
+    deferred = False
+    early = False
+    awaited_by_scout = False
+
+    def __init__(self, question: Question, line: int | None) -> None:
+        self.question = question
+        self.line = line
+
+    @property
+    def latest_result(self) -> Result | None:
+        return self.result if self.submission is None else self.submission.result
+
+    @property
+    def was_declined(self) -> bool:
+        """Whether the batch would not start it early."""
+        result = self.latest_result if self.early else None
+        return result is not None and result.error is not None and result.error.code == "not_early"
+
+
+class Calls:
+    """Attributes:
+    steps: The questions that the script has asked, in order.
+    unadopted: The early reads that it has not reached.
+    drops: How many times early reads were dropped.
+    """
+
+    def __init__(
+        self,
+        orchestrator: Orchestrator,
+        batch: DrivenBatch,
+        options: RunOptions,
+        marks: Marks,
+        durable: bool,
+        on_done: Callable[[Step], None],
+    ) -> None:
+        self._orchestrator, self._batch, self._marks = orchestrator, batch, marks
+        self._options: RunOptions = {
+            "caller": options.get("caller"),
+            "deps": options.get("deps"),
+            "references": False,
+        }
+        self._durable = durable
+        self._on_done = on_done
+        self.steps: list[Step] = []
+        self.unadopted: dict[Step, None] = {}
+        self.drops = 0
+        self._started_early = 0
+        # For each question, the times that it was asked, followed by its early reads.
+        self._by_key: dict[str, list[Step]] = {}
+        self._asked: dict[str, int] = {}
+        self._unsaved: list[Step] = []
+        if marks.untrusted:
+            batch.distrust()
+        if marks.sensitive:
+            batch.conceal()
+
+    def find(self, key: str, occurrence: int) -> Step | None:
+        same = self._by_key.get(key, ())
+        return same[occurrence] if occurrence < len(same) else None
+
+    def next_early(self, question: Question) -> Step | None:
+        """The early read that the script would adopt if it asked this now."""
+        return self.find(question.key, self._asked.get(question.key, 0))
+
+    def ask(self, question: Question, line: int | None, may_adopt: bool = True) -> Step:
+        """The script's next step: an early read, if one fits, and else one with no answer yet."""
+        same = self._by_key.setdefault(question.key, [])
+        occurrence = self._asked.get(question.key, 0)
+        self._asked[question.key] = occurrence + 1
+        number = len(self.steps)
+        stored = self._batch.recall(f"step {number}") if self._durable else None
+        if occurrence < len(same) and (stored or not may_adopt):
+            self._drop([same[occurrence]])
+        elif occurrence < len(same):
+            step = same[occurrence]
+            del self.unadopted[step]
+            assert step.submission is not None
+            self._batch.annotate(step.submission.position, {LINE: line or 0, UNUSED: False})
+            step.number, step.line = number, line
+            self.steps.append(step)
+            return step
+        step = Step(question, line)
+        step.number = number
+        same.insert(occurrence, step)
+        self.steps.append(step)
+        if stored:
+            self._load(step, stored)
+        return step
+
+    def submit(self, step: Step) -> None:
+        """Make the call of a step that the script has reached."""
+        assert step.function is not None
+        assert step.call is not None
+        if not step.function.always_reads:
+            if self.unadopted:
+                claims = self.claims(step)
+                self._drop([one for one in self.unadopted if conflict(claims, self.claims(one))])
+            self.save()
+        step.early, step.call = False, replace(step.call, id=f"call_{step.position}")
+        attributes = {LINE: step.line} if step.line else None
+        try:
+            step.submission = self._batch.submit(
+                step.call, key=key_of(step.position), attributes=attributes
+            )
+        except ValueError:
+            raise _diverged(step) from None
+        step.submission.on_done(lambda: self._on_done(step))
+        if step.function.gives_secrets and not self._marks.sensitive:
+            self._marks.sensitive = True
+            self._batch.conceal()
+
+    def start_early(self, step: Step) -> None:
+        assert step.call is not None
+        self._started_early += 1
+        step.early, step.call.id = True, f"early_{self._started_early}"
+        self._by_key.setdefault(step.question.key, []).append(step)
+        self.unadopted[step] = None
+        attributes = {LINE: step.line or 0, UNUSED: True}
+        step.submission = self._batch.submit(step.call, early=True, attributes=attributes)
+        step.submission.on_done(lambda: self._on_done(step))
+
+    def prepare(self, step: Step, function: Function) -> None:
+        """Give the step its call, or its reply if the arguments cannot be bound."""
+        step.function = function
+        try:
+            arguments = function.bind(step.question.args, step.question.kwargs)
+        except TypeError as error:
+            step.reply = Reply("TypeError", str(error))
+        else:
+            step.call = Call("", function.tool.name, arguments)
+
+    def claims(self, step: Step, unknown: Collection[str] = ()) -> Sequence[Claim]:
+        if step.claims is None:
+            assert step.call is not None
+            step.claims = claims_of(self._orchestrator, step.call, unknown=unknown, **self._options)
+        return step.claims
+
+    def deliver(self, step: Step, result: Result) -> Reply:
+        """The script is given this result, and the session takes on its marks."""
+        step.result, step.reply = result, reply_of(result)
+        if step.early:
+            self._unsaved.append(step)
+        self.mark(result)
+        return step.reply
+
+    def mark(self, result: Result) -> None:
+        for name in result.untrusted:
+            if name not in self._marks.untrusted:
+                self._marks.untrusted.append(name)
+                self._batch.distrust()
+
+    def preview(self, step: Step) -> Reply | None:
+        """The reply as far as the scout may know it."""
+        if step.reply is not None or step.submission is None:
+            return step.reply
+        result = step.submission.result
+        if result is None or step.submission.paused or step.was_declined:
+            return None
+        # Calls made from untrusted data must be known as such, and the batch is told only when
+        # the script itself gets some.
+        return None if result.untrusted and not self._marks.untrusted else reply_of(result)
+
+    def keep(self, step: Step, reply: Reply) -> None:
+        """Answer a step that is not a call, with what could not be had again."""
+        step.reply = reply
+        self._unsaved.append(step)
+
+    def drop_all(self) -> None:
+        self._drop(list(self.unadopted))
+
+    def save(self, pausing: bool = False) -> None:
+        if not (self._durable or pausing):
+            return
+        for step in self._unsaved:
+            result = step.result
+            details = result and {
+                "id": result.id,
+                "name": result.name,
+                "position": result.position,
+                "error": result.error and asdict(result.error),
+                "attempts": result.attempts,
+                "timestamp": result.timestamp,
+                "untrusted": result.untrusted,
+            }
+            stored = [step.question.checksum, step.reply, details]
+            self._batch.remember(f"step {step.number}", json.dumps(stored))
+        self._unsaved.clear()
+
+    def _load(self, step: Step, stored: str) -> None:
+        checksum, reply, details = json.loads(stored)
+        if checksum != step.question.checksum:
+            raise _diverged(step)
+        step.reply = Reply(*reply)
+        if details:
+            step.result = self._result(details, step.reply)
+            self.mark(step.result)
+
+    def _result(self, details: Mapping[str, Any], reply: Reply) -> Result:
+        result = Result(**details)
+        result.untrusted = tuple(result.untrusted)
+        if details["error"]:
+            result.error = Error(**details["error"])
+            return result
+        result.json, result.value = reply.text, json.loads(reply.text)
+        if tool := self._orchestrator.tools.get(result.name):
+            result.value = tool.restore(result.json, result.value)
+        return result
+
+    def _drop(self, steps: Sequence[Step]) -> None:
+        self.drops += bool(steps)
+        for step in reversed(steps):
+            assert step.submission is not None
+            del self.unadopted[step]
+            self._by_key[step.question.key].remove(step)
+            if not step.submission.done:
+                self._batch.cancel(step.submission.position)
+
+
+def key_of(position: int) -> str:
+    """What the journal knows the script's call at this position by."""
+    return f"call{position}"
+
+
+def position_in(key: object) -> int | None:
+    found = re.fullmatch(r"call(\d+)", str(key))
+    return int(found[1]) if found else None
+
+
+def reply_of(result: Result) -> Reply:
+    if result.error is None:
+        return Reply(VALUE, result.json)
+    # Monty has no exception classes of the host's, so `ToolError` is a name for this one.
+    return Reply(
+        "RuntimeError", " ".join(filter(None, (result.error.message, result.error.suggestion)))
+    )
+
+
+def _diverged(step: Step) -> Stopped:
+    message = "Run again, the script made another call than before, so it was stopped."
+    return Stopped("script_error", message, line=step.line)

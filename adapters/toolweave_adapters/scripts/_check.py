@@ -1,0 +1,108 @@
+"""Find, before a script makes any call, what would make it fail halfway through its writes.
+
+Monty refuses the syntax that it lacks when it compiles a script. It misses a name, a module or a
+module's function only on reaching it, so those are looked for here.
+"""
+
+import ast
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
+
+from pydantic_monty import MontyRuntimeError
+
+from ._desugar import HELPERS
+from ._effects import Analysis
+from ._functions import BUILTINS, Function
+from ._limits import Stopped
+from ._program import Program
+from ._workers import Worker
+
+_LACKS = (NameError, ImportError, AttributeError, TypeError)
+_WORKING: set[str] = set()
+"""The probes that Monty has passed. There are only as many as it has features."""
+
+
+def check_names(
+    program: Program, functions: Mapping[str, Function], defined: Collection[str]
+) -> None:
+    """Raise `Stopped` for a name that nothing defines, or a call that its tool cannot take."""
+    undefined = program.used - program.bound - BUILTINS - functions.keys() - {HELPERS, *defined}
+    if undefined and "*" not in program.bound:
+        nodes = (n for n in program.nodes if isinstance(n, ast.Name) and n.id in undefined)
+        first = min(nodes, key=lambda node: (node.lineno, node.col_offset))
+        close = get_close_matches(first.id, [*functions, *program.bound, *defined], 1)
+        raise Stopped(
+            "invalid_script",
+            f"NameError: name '{first.id}' is not defined, and is not a tool.",
+            f"Did you mean '{close[0]}'?" if close else None,
+            first.lineno,
+        )
+    for node in program.nodes:
+        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+            continue
+        name = node.func.id
+        if name in functions and name not in program.bound and name not in defined:
+            args = [one for one in node.args if not isinstance(one, ast.Starred)]
+            try:
+                functions[name].bind(args, {one.arg: one for one in node.keywords if one.arg})
+            except TypeError as error:
+                raise Stopped("invalid_script", f"TypeError: {error}", line=node.lineno) from None
+
+
+def check_generators(program: Program, analysis: Analysis) -> None:
+    """Refuse a generator that writes, unless `desugar` saw how far it is run."""
+    for node in program.nodes:
+        if isinstance(node, ast.GeneratorExp) and analysis.of(node).writes:
+            raise Stopped(
+                "invalid_script",
+                "Generator expressions are not lazy here, so this one would make all its writes.",
+                "Use a for loop or a list comprehension.",
+                node.lineno,
+            )
+
+
+def open_probes(program: Program, defined: Collection[str]) -> dict[str, int]:
+    """Snippets that fail if Monty lacks something that the script uses, with the line of each."""
+    return {code: line for code, line in _probes(program, defined) if code not in _WORKING}
+
+
+async def run_probes(worker: Worker, probes: Mapping[str, int]) -> None:
+    await worker.install("helpers", f"import {HELPERS}")
+    for code, line in sorted(probes.items(), key=lambda probe: probe[1]):
+        try:
+            await worker.step(worker.session.feed_run, code)
+        except MontyRuntimeError as error:
+            if isinstance(error.exception(), _LACKS):
+                message = error.display("type-msg").replace(HELPERS, "asyncio")
+                advice = "This is a subset of Python. Do without it."
+                raise Stopped("invalid_script", message, advice, line) from None
+        _WORKING.add(code)
+
+
+def _probes(program: Program, defined: Collection[str]) -> Iterator[tuple[str, int]]:
+    # An import under `try` is the script's own probe.
+    tries = (node for node in program.nodes if isinstance(node, ast.Try) and node.handlers)
+    guarded = {statement for node in tries for statement in node.body}
+    modules = {"asyncio": HELPERS}
+    for node in program.nodes:
+        if isinstance(node, ast.Import) and node not in guarded:
+            for alias in node.names:
+                modules[alias.asname or alias.name] = alias.name
+                yield f"import {alias.name}", node.lineno
+        elif isinstance(node, ast.ImportFrom) and node not in guarded:
+            for alias in node.names:
+                yield f"from {'.' * node.level}{node.module or ''} import {alias.name}", node.lineno
+    assigned = {
+        node.id if isinstance(node, ast.Name) else node.arg
+        for node in program.nodes
+        if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
+    }
+    builtin = BUILTINS - program.bound - {*defined}
+    for node in program.nodes:
+        match node:
+            case ast.Name(name) if name in builtin:
+                yield name, node.lineno
+            case ast.Attribute(ast.Name(name), part) if name in modules and name not in assigned:
+                yield f"import {modules[name]}\n{modules[name]}.{part}\nNone", node.lineno
+            case ast.ClassDef(bases=[ast.Name(name), *_]) if name in builtin:
+                yield f"class Probe({name}): pass", node.lineno

@@ -1,0 +1,155 @@
+"""Spell out the few constructs that Monty would run differently from CPython.
+
+* `await` and `asyncio` must also take plain values, since tools are plain functions.
+* Monty runs a generator expression to its end at once, so `any`, `all` and `next` would make calls
+  that CPython never reaches.
+* Monty cannot call a tool from a sort key, or from the function given to `map` or `filter`.
+
+Every node keeps the line that it had in the model's text.
+"""
+
+import ast
+from typing import TypeGuard
+
+from ._functions import BUILTINS
+
+HELPERS = "_tw_helpers"
+_ITEM = "_tw_item"
+_CONSUMERS = {"list", "tuple", "set", "frozenset", "dict", "sum", "sorted", "min", "max", "Counter"}
+_CONSUMING_METHODS = {"join", "extend", "update"}
+
+
+def desugar(tree: ast.Module) -> ast.Module:
+    return ast.fix_missing_locations(_Desugar(tree).visit(tree))  # type: ignore[no-any-return]
+
+
+def consumes_arguments(node: ast.Call) -> bool:
+    """Whether it runs through the iterables that it is given, all the way and at once."""
+    if isinstance(node.func, ast.Attribute):
+        return node.func.attr in _CONSUMING_METHODS | _CONSUMERS
+    return isinstance(node.func, ast.Name) and node.func.id in _CONSUMERS
+
+
+def name(text: str) -> ast.Name:
+    return ast.Name(text, ast.Load())
+
+
+def call(function: ast.expr, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(function, list(arguments), [])
+
+
+def clause(target: str, iterable: ast.expr, *conditions: ast.expr) -> ast.comprehension:
+    return ast.comprehension(ast.Name(target, ast.Store()), iterable, list(conditions), 0)
+
+
+def _helper(function: str) -> ast.expr:
+    return ast.Attribute(name(HELPERS), function, ast.Load())
+
+
+def _not(value: ast.expr) -> ast.expr:
+    return ast.UnaryOp(ast.Not(), value)
+
+
+def _may_call_tools(function: ast.expr) -> bool:
+    if isinstance(function, ast.Lambda):
+        calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
+        return any(_may_call_tools(node.func) for node in calls)
+    return isinstance(function, ast.Name) and function.id not in BUILTINS
+
+
+class _Desugar(ast.NodeTransformer):
+    def __init__(self, tree: ast.Module) -> None:
+        self._flags = 0
+        self._redefined = {
+            node.name if isinstance(node, ast.FunctionDef) else node.id
+            for node in ast.walk(tree)
+            if isinstance(node, ast.FunctionDef)
+            or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        }
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        for alias in node.names:
+            if alias.name == "asyncio":
+                alias.name, alias.asname = HELPERS, alias.asname or "asyncio"
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module == "__future__":
+            return ast.copy_location(ast.Pass(), node)
+        if node.module == "asyncio":
+            node.module = HELPERS
+        return node
+
+    def visit_Await(self, node: ast.Await) -> ast.AST:
+        node.value = ast.copy_location(call(_helper("settle"), self.visit(node.value)), node)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        node.value = self._consumed(self.visit(node.value))
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        match node.value:
+            case ast.Call(ast.Attribute(ast.Name() as items, "sort"), [], keywords) if any(
+                one.arg == "key" and _may_call_tools(one.value) for one in keywords
+            ):
+                in_order = ast.copy_location(ast.Call(name("sorted"), [items], keywords), node)
+                everything = ast.Subscript(name(items.id), ast.Slice(), ast.Store())
+                return ast.copy_location(ast.Assign([everything], self.visit(in_order)), node)
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if consumes_arguments(node):
+            node.args = [self._consumed(argument) for argument in node.args]
+        if self._calls(node, "any", "all", "next") and isinstance(node.args[0], ast.GeneratorExp):
+            node.args[0] = self._first_only(ast.unparse(node.func), node.args[0])
+        elif self._calls(node, "sorted", "min", "max") and len(node.args) == 1:
+            return self._keys_first(node)
+        return node
+
+    def _calls(self, node: ast.expr, *functions: str) -> TypeGuard[ast.Call]:
+        match node:
+            case ast.Call(ast.Name(function), [first, *_]) if not isinstance(first, ast.Starred):
+                return function in functions and function not in self._redefined
+        return False
+
+    def _first_only(self, function: str, items: ast.GeneratorExp) -> ast.expr:
+        """A list of the one element that decides `function`, with nothing evaluated after it."""
+        self._flags += 1
+        found = f"_tw_found{self._flags}"
+        for generator in items.generators:
+            generator.ifs.insert(0, _not(name(found)))
+        element, last = items.elt, items.generators[-1]
+        if function != "next":
+            last.ifs.append(element if function == "any" else _not(element))
+            element = ast.Constant(function == "any")
+        append = ast.Attribute(name(found), "append", ast.Load())
+        last.ifs.append(_not(call(append, ast.Constant(True))))
+        flag = clause(found, ast.List([ast.List([], ast.Load())], ast.Load()))
+        first: ast.expr = ast.ListComp(element, [flag, *items.generators])
+        return ast.copy_location(call(name("iter"), first) if function == "next" else first, items)
+
+    def _keys_first(self, node: ast.Call) -> ast.expr:
+        key = next((one for one in node.keywords if one.arg == "key"), None)
+        if key is None or not _may_call_tools(key.value):
+            return node
+        pair = ast.Tuple([call(key.value, name(_ITEM)), name(_ITEM)], ast.Load())
+        pairs = ast.ListComp(pair, [clause(_ITEM, node.args[0])])
+        others = [one for one in node.keywords if one is not key]
+        arguments = [ast.Constant(ast.unparse(node.func)), pairs]
+        return ast.copy_location(ast.Call(_helper("by_key"), arguments, others), node)
+
+    def _consumed(self, node: ast.expr) -> ast.expr:
+        """An iterable that is certain to be run through, as a list comprehension."""
+        if isinstance(node, ast.GeneratorExp):
+            return ast.copy_location(ast.ListComp(node.elt, node.generators), node)
+        if not self._calls(node, "map", "filter") or len(node.args) != 2:
+            return node
+        function, items = node.args
+        if not _may_call_tools(function):
+            return node
+        applied = call(function, name(_ITEM))
+        if self._calls(node, "map"):
+            return ast.copy_location(ast.ListComp(applied, [clause(_ITEM, items)]), node)
+        return ast.copy_location(ast.ListComp(name(_ITEM), [clause(_ITEM, items, applied)]), node)

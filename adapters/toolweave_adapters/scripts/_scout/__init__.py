@@ -1,0 +1,1 @@
+"""Runs ahead of a script, in a copy of its session, to find the reads that it will make."""

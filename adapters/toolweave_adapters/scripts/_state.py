@@ -1,0 +1,153 @@
+"""What a session is between two scripts, and its form as text.
+
+Monty's own dump of the variables, the *image*, opens only in the version of Monty that made it. So
+the state also has a *history*: each script with the replies that it was given. Running those again
+makes the same variables in any version, and calls no tool.
+"""
+
+import ast
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple, Self
+
+from pydantic_monty import __version__ as MONTY
+
+from ._interpret import PRELUDE, interpret
+from ._limits import Stopped
+from ._program import Program, Site, names_bound_by
+from ._steps import Question, Reply
+from ._workers import Worker
+
+_VERSION = 1
+_LARGEST_HISTORY = 32_000_000
+
+Recorded = tuple[int, bool, str, str]
+"""A question's checksum, whether the script was given a future, and the reply."""
+
+
+class Script(NamedTuple):
+    code: str
+    steps: list[Recorded]
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Attributes:
+    ids: The scripts that made it, in order.
+    history: Those of them that touched a variable. None once it has grown too large to keep.
+    history_size: Its characters.
+    names: Every name that those scripts bound.
+    definitions: For the scout, the text of each top-level `def` or import, by its name.
+    methods: `Program.methods` of those scripts.
+    """
+
+    ids: tuple[str, ...] = ()
+    image: bytes | None = None
+    history: tuple[Script, ...] | None = ()
+    history_size: int = 0
+    names: frozenset[str] = frozenset()
+    definitions: Mapping[str, str] = field(default_factory=dict)
+    methods: frozenset[str] = frozenset()
+
+    def is_touched_by(self, program: Program) -> bool:
+        return bool(program.bound or program.used & self.names)
+
+    def after(self, id: str, script: Script, program: Program, image: bytes, failed: bool) -> Self:
+        """The state that a script leaves, which touched a variable."""
+        size = self.history_size + len(script.code) + sum(len(one[3]) + 20 for one in script.steps)
+        kept = self.history is not None and size <= _LARGEST_HISTORY
+        earlier = {n: text for n, text in self.definitions.items() if n not in program.bound}
+        return replace(
+            self,
+            ids=(*self.ids, id),
+            image=image,
+            history=(*(self.history or ()), script) if kept else None,
+            history_size=size,
+            names=self.names | program.bound,
+            definitions=earlier if failed else earlier | _definitions(program),
+            methods=self.methods | program.methods,
+        )
+
+    async def restore(self, worker: Worker) -> None:
+        """Give a fresh worker these variables."""
+        if self.image is not None:
+            await worker.step(worker.session.load_session, self.image)
+            return
+        if self.history is None:
+            raise _lost()
+        await worker.install("helpers", PRELUDE)
+        for script in self.history:
+            await interpret(worker, Program(script.code), _Replay(script), lambda *_: None)
+
+    def dumps(self) -> str:
+        stored = asdict(replace(self, history=None))
+        stored |= {
+            "version": _VERSION,
+            "monty": MONTY,
+            "image": self.image and base64.b64encode(self.image).decode(),
+            "history": self.history,
+        }
+        return json.dumps(stored, default=sorted)
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        stored = json.loads(text)
+        if stored["version"] != _VERSION:
+            raise ValueError(f"it is stored in version {stored['version']}, and this is {_VERSION}")
+        image, history = stored["image"], stored["history"]
+        return cls(
+            tuple(stored["ids"]),
+            base64.b64decode(image) if image and stored["monty"] == MONTY else None,
+            None if history is None else tuple(Script(*script) for script in history),
+            stored["history_size"],
+            frozenset(stored["names"]),
+            stored["definitions"],
+            frozenset(stored["methods"]),
+        )
+
+
+class _Replay:
+    """A host that gives the replies of an earlier run."""
+
+    def __init__(self, script: Script) -> None:
+        self._steps = script.steps
+
+    def begin(self, number: int, question: Question, site: Site) -> bool:
+        if number >= len(self._steps) or self._steps[number][0] != question.checksum:
+            raise _lost()
+        return self._steps[number][1]
+
+    async def finish(self, number: int) -> Reply:
+        return Reply(*self._steps[number][2:])
+
+
+class VariablesLost(Stopped):
+    """A state could not be restored, so the session has to start empty."""
+
+
+def _lost() -> Stopped:
+    return VariablesLost(
+        "script_error",
+        "The variables of earlier scripts were lost in an upgrade, so this script did not go on.",
+        "Write a script that does not use them.",
+    )
+
+
+def _definitions(program: Program) -> dict[str, str]:
+    """Those that certainly hold when the program has run: the only bindings of their names."""
+    bindings = [name for node in program.nodes for name in names_bound_by(node)]
+    found = {}
+    for node in program.tree.body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.decorator_list:
+            defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+            if all(isinstance(default, ast.Constant) for default in defaults):
+                found[node.name] = ast.unparse(node)
+        elif isinstance(node, ast.Import):
+            found |= {names_bound_by(a)[0]: ast.unparse(ast.Import([a])) for a in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                single = ast.ImportFrom(node.module, [alias], node.level)
+                found[names_bound_by(alias)[0]] = ast.unparse(single)
+    return {name: text for name, text in found.items() if bindings.count(name) == 1}

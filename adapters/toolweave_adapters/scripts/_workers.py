@@ -1,0 +1,162 @@
+"""The Monty processes of one script, driven without blocking the event loop.
+
+Between two calls a script usually computes for microseconds, and handing each such step to a
+thread costs more than all the rest of a call. So a script starts on a *quick* worker, whose steps
+run on the event loop, and which is killed if one takes more than 20 ms. `TooSlow` then tells the
+caller to start over on a *patient* worker, whose steps run in a thread. Starting over repeats no
+call, because the script is deterministic and is given the replies that it had before.
+
+No process outlives its script or serves two, so there is nothing to close, share or fork.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cache, partial
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+from pydantic_monty import (
+    NOT_HANDLED,
+    Monty,
+    MontyCrashedError,
+    MontySession,
+    OSPolicy,
+    ResourceLimits,
+)
+
+T = TypeVar("T")
+
+_LONGEST_QUICK_STEP = 0.02
+# A quick worker may use the event loop for this long, plus an allowance for each step.
+_QUICK_SECONDS, _QUICK_SECONDS_PER_STEP = 0.1, 0.0005
+_YIELD_AFTER = 0.002
+# The host answers these, so that it can give the same answers again.
+_OS_POLICY: OSPolicy = {"datetime": "call_host", "sleep": "call_host", "random_start": "call_host"}
+
+
+class TooSlow(Exception):
+    """The work does not belong on the event loop."""
+
+
+class Worker:
+    """One interpreter. Make every request to it through `step`."""
+
+    session: MontySession
+
+    def __init__(self, patient: bool) -> None:
+        self._patient = patient
+        self._pid: int | None = None
+        self._closed = False
+        self._exit = ExitStack()
+        self._in_use = threading.Lock()
+        self._allowance = _QUICK_SECONDS
+        self._since_yield = 0.0
+
+    async def step(self, request: Callable[..., T], *arguments: Any) -> T:
+        """Make one request, such as `snapshot.resume`, and wait for the worker's answer."""
+        if self._patient:
+            # Not anyio's shared limiter: forty slow scripts would use it up.
+            return await anyio.to_thread.run_sync(
+                partial(self._in_thread, request, *arguments),
+                abandon_on_cancel=True,
+                limiter=anyio.CapacityLimiter(1),
+            )
+        if self._since_yield > _YIELD_AFTER:
+            self._since_yield = 0.0
+            await anyio.lowlevel.checkpoint()
+        if self._allowance < 0:
+            raise TooSlow
+        began = time.perf_counter()
+        try:
+            return request(*arguments)
+        except MontyCrashedError as error:
+            if error.timed_out:
+                raise TooSlow from None
+            raise
+        finally:
+            took = time.perf_counter() - began
+            self._since_yield += took
+            self._allowance += _QUICK_SECONDS_PER_STEP - took
+
+    async def install(self, module: str, code: str) -> None:
+        """Run `code`, which may import `_inside/<module>.py` under the name `_tw_<module>`."""
+
+        def read(*, name: str, args: tuple[Any, ...], **_: Any) -> Any:
+            wanted = name == "Path.read_text" and str(args[0]) == f"/_tw_{module}.py"
+            return _source_of(module) if wanted else NOT_HANDLED
+
+        await self.step(partial(self.session.feed_run, code, os=read))
+
+    def kill(self) -> None:
+        """End the process. A request in progress raises `MontyCrashedError`."""
+        pid, self._pid = self._pid, None
+        if pid is not None:
+            with suppress(OSError):
+                os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def _in_thread(self, request: Callable[..., T], *arguments: Any) -> T:
+        with self._in_use:
+            if self._closed:
+                raise RuntimeError("the script was cancelled before this step began")
+            return request(*arguments)
+
+    def _open(self, pool: Monty, limits: ResourceLimits) -> None:
+        checkout = pool.checkout(
+            limits=limits, os_policy=_OS_POLICY, assert_message_annotations=False
+        )
+        self.session = self._exit.enter_context(checkout)
+        self._pid = self.session.worker_pid
+
+    def _close(self) -> None:
+        self._closed = True
+        if self._in_use.locked():
+            self.kill()
+        with self._in_use:
+            self._exit.close()
+
+
+class Workers(ExitStack):
+    """Starts processes as they are needed. Leaving the `with` block ends them all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pools: dict[bool, Monty] = {}
+
+    async def run(
+        self, work: Callable[[Worker], Awaitable[T]], limits: ResourceLimits, patient: bool = False
+    ) -> T:
+        """Do `work` on a quick worker, and again on a patient one if it proves too slow."""
+        if not patient:
+            with suppress(TooSlow):
+                async with self._checkout(False, limits) as worker:
+                    return await work(worker)
+        async with self._checkout(True, limits) as worker:
+            return await work(worker)
+
+    @asynccontextmanager
+    async def _checkout(self, patient: bool, limits: ResourceLimits) -> AsyncIterator[Worker]:
+        if patient not in self._pools:
+            pool = Monty(
+                min_processes=0,
+                max_processes=2,  # the script and its scout
+                request_timeout=None if patient else _LONGEST_QUICK_STEP,
+            )
+            self._pools[patient] = self.enter_context(pool)
+        worker = Worker(patient)
+        try:
+            await worker.step(worker._open, self._pools[patient], limits)
+            yield worker
+        finally:
+            worker._close()
+
+
+@cache
+def _source_of(module: str) -> str:
+    return files(__package__).joinpath("_inside", f"{module}.py").read_text("utf-8")
