@@ -1,14 +1,17 @@
 """Provider formats for toolweave. None of them needs its provider's SDK."""
 
 from ._providers.adapter import Adapter
-from ._providers.agent_loop import Conversation
+from ._providers.adapters import (
+    AnthropicMessages,
+    BedrockConverse,
+    GeminiContent,
+    OpenAIChat,
+    OpenAIResponses,
+)
 from ._providers.assembler import ProviderError
-from ._providers.formats.anthropic import AnthropicMessages
-from ._providers.formats.bedrock import BedrockConverse
-from ._providers.formats.chat import OpenAIChat
-from ._providers.formats.gemini import GeminiContent
-from ._providers.formats.responses import OpenAIResponses
-from ._providers.turn import ModelEvent, Turn
+from ._providers.conversation import Conversation
+from ._providers.turn import ModelEvent, Turn, Usage
+from ._providers.turn_batch import TurnBatch
 
 __all__ = [
     "Adapter",
@@ -21,4 +24,6 @@ __all__ = [
     "OpenAIResponses",
     "ProviderError",
     "Turn",
+    "TurnBatch",
+    "Usage",
 ]

@@ -1,4 +1,4 @@
-"""A loopback server that speaks a provider's HTTP API, and refuses invalid history as it would."""
+"""A loopback server that speaks a provider's HTTP API, and refuses what that provider would."""
 
 import json
 import struct
@@ -7,6 +7,7 @@ import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from support.request_rules import check_request, history_in, stored_items
 from support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, every
 
 
@@ -29,27 +30,48 @@ def server_sent(event):
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
+def streamed(wire, body, turn, response):
+    if wire in (RESPONSES, ANTHROPIC):
+        yield from wire.events(response, every(5))
+        return
+    yield from wire.stream(*turn, split=every(5))
+    if wire is BEDROCK:
+        yield {"metadata": {"usage": response["usage"]}}
+    elif body.get("stream_options", {}).get("include_usage"):
+        yield wire.chunk({}) | {"choices": [], "usage": response["usage"]}
+
+
 @contextmanager
-def provider(wire, model, drop=0):
+def provider(wire, model, drop=0, edit=None):
     """`model` is given the exchanges so far, and returns the calls to make or the answer.
 
+    `edit` is given each response and its number from 1, and may change it before it is sent.
     The connection closes `drop` bytes before the end of each response.
     """
+
+    exchanged = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(body)
             try:
-                reply = model(wire.check(history_in(body)))
+                check_request(wire, body, exchanged)
+                reply = model(wire.check([*stored_items(body, exchanged), *history_in(body)]))
             except (AssertionError, KeyError) as error:
-                message = {"message": f"invalid history: {error!r}"}
+                message = {"message": f"invalid request: {error!r}"}
                 return self.send(400, "application/json", json.dumps({"error": message}).encode())
             turn = ([], reply) if isinstance(reply, str) else (reply, "Checking.")
+            response = wire.whole(*turn)
+            exchanged.append((body, response))
+            for item in (response, *response["output"]) if wire is RESPONSES else ():
+                item["id"] += f"_{len(exchanged)}"
+            if edit is not None:
+                edit(response, len(exchanged))
             if not body.get("stream") and "stream" not in self.path.lower():
-                return self.send(200, "application/json", json.dumps(wire.whole(*turn)).encode())
+                return self.send(200, "application/json", json.dumps(response).encode())
             encode = frame if wire is BEDROCK else server_sent
-            events = b"".join(map(encode, wire.stream(*turn, split=every(5))))
+            events = b"".join(map(encode, streamed(wire, body, turn, response)))
             kind = "application/vnd.amazon.eventstream" if wire is BEDROCK else "text/event-stream"
             self.send(200, kind, events + (b"data: [DONE]\n\n" if wire is CHAT else b""))
 
@@ -73,14 +95,6 @@ def provider(wire, model, drop=0):
         finally:
             server.shutdown()
             thread.join()
-
-
-def history_in(body):
-    return body.get("messages") or body.get("input") or body["contents"]
-
-
-def tools_in(wire, body):
-    return wire.definitions(body.get("tools") or body.get("toolConfig", {}).get("tools", []))
 
 
 def client_for(wire, url, sync):

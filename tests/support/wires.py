@@ -100,7 +100,14 @@ class Chat(Wire):
             "created": 0,
             "model": "m",
             "choices": [choice],
+            "usage": self.usage,
         }
+
+    usage = {  # noqa: RUF012
+        "prompt_tokens": 100,
+        "completion_tokens": 20,
+        "prompt_tokens_details": {"cached_tokens": 60},
+    }
 
     def reason(self, calls, cut):
         return "length" if cut else "tool_calls" if calls else "stop"
@@ -169,10 +176,17 @@ class Responses(Wire):
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
+            "usage": {
+                "input_tokens": 100,
+                "output_tokens": 20,
+                "input_tokens_details": {"cached_tokens": 60},
+            },
         }
 
     def stream(self, calls, text="", cut=False, split=whole_text):
-        response = self.whole(calls, text, cut)
+        return self.events(self.whole(calls, text, cut), split)
+
+    def events(self, response, split):
         begun = response | {"status": "in_progress", "output": []}
         yield {"type": "response.created", "response": begun}
         blank = {"arguments": "", "content": [], "encrypted_content": "x", "status": "in_progress"}
@@ -184,7 +198,7 @@ class Responses(Wire):
                 at["content_index"] = 0
                 part = {"type": "output_text", "text": "", "annotations": []}
                 yield {"type": "response.content_part.added", "part": part, **at}
-                for piece in split(text):
+                for piece in split(item["content"][0]["text"]):
                     delta = {"delta": piece, "item_id": "msg_1", "logprobs": []}
                     yield {"type": "response.output_text.delta", **delta, **at}
             for piece in split(item["arguments"]) if "arguments" in item else ():
@@ -238,12 +252,21 @@ class Anthropic(Wire):
             "model": "m",
             "content": content,
             "stop_reason": "max_tokens" if cut else "tool_use" if calls else "end_turn",
-            "usage": {"input_tokens": 1, "output_tokens": 1},
+            "usage": {
+                "input_tokens": 30,
+                "cache_creation_input_tokens": 10,
+                "cache_read_input_tokens": 60,
+                "output_tokens": 20,
+            },
         }
 
     def stream(self, calls, text="", cut=False, split=whole_text):
-        message = self.whole(calls, text, cut)
-        yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
+        return self.events(self.whole(calls, text, cut), split)
+
+    def events(self, message, split):
+        begun = {"content": [], "stop_reason": None, "container": None}
+        begun["usage"] = message["usage"] | {"output_tokens": 1}
+        yield {"type": "message_start", "message": message | begun}
         blank = {"thinking": "", "signature": "", "text": "", "input": {}}
         for index, block in enumerate(message["content"]):
             begun = {key: blank.get(key, value) for key, value in block.items()}
@@ -259,8 +282,8 @@ class Anthropic(Wire):
             for delta in deltas:
                 yield {"type": "content_block_delta", "index": index, "delta": delta}
             yield {"type": "content_block_stop", "index": index}
-        delta = {"stop_reason": message["stop_reason"]}
-        yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 1}}
+        delta = {"stop_reason": message["stop_reason"], "container": message.get("container")}
+        yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 20}}
         yield {"type": "message_stop"}
 
     error = {"type": "error", "error": {"type": "api_error", "message": "overloaded"}}  # noqa: RUF012
@@ -295,7 +318,11 @@ class Gemini(Wire):
 
     def response(self, parts, reason=None):
         candidate = {"content": {"role": "model", "parts": parts}, "index": 0}
-        return {"candidates": [candidate | {"finishReason": reason} if reason else candidate]}
+        if not reason:
+            return {"candidates": [candidate]}
+        usage = {"promptTokenCount": 100, "cachedContentTokenCount": 60}
+        usage |= {"candidatesTokenCount": 15, "thoughtsTokenCount": 5}
+        return {"candidates": [candidate | {"finishReason": reason}], "usageMetadata": usage}
 
     def call_parts(self, calls):
         parts = [{"functionCall": {"id": id, "name": name, "args": a}} for id, name, a in calls]
@@ -387,6 +414,7 @@ class Bedrock(Wire):
         return {
             "output": {"message": {"role": "assistant", "content": content}},
             "stopReason": "max_tokens" if cut else "tool_use" if calls else "end_turn",
+            "usage": {"inputTokens": 40, "cacheReadInputTokens": 60, "outputTokens": 20},
         }
 
     def stream(self, calls, text="", cut=False, split=whole_text):

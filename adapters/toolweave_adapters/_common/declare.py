@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, cast
 
 from toolweave import ToolOptions
-from toolweave._tools.options import checked
+from toolweave.lowlevel import checked
 
 Declare = Mapping[str, Mapping[str, Any]]
 """Options of `tool()` by tool name or `fnmatch` pattern."""

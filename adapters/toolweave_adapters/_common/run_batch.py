@@ -9,7 +9,7 @@ from typing import Any
 from toolweave import Call
 from toolweave.lowlevel import Refusal, Sizes, arguments_text, parse_arguments
 
-from .._providers.draft import exact_text
+from .arguments import exact_text
 
 NAME = "run_batch"
 DESCRIPTION = (

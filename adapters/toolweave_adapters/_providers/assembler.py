@@ -1,4 +1,7 @@
-"""What every format needs to rebuild a turn from a stream, in linear time and bounded memory."""
+"""What every format needs to rebuild a turn from a stream, in linear time and bounded memory.
+
+Each format subclasses `Assembler`, and maps its own events onto the calls and blocks kept here.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +12,10 @@ from typing import Any, NamedTuple
 from toolweave import Error
 from toolweave.lowlevel import Sizes
 
-from .draft import ENDED_EARLY, INCOMPLETE, Block, Draft, Written
+from .draft import ENDED_EARLY, INCOMPLETE, Draft, WrittenCall
+from .sdk_values import Block
+
+TEXT_AFTER_ARGUMENTS = "more text followed a call's arguments"
 
 _TOKEN = re.compile(r'\\.?|["{}]', re.DOTALL)
 # Charged for each part of a turn, so that endless empty parts reach the limit too.
@@ -17,7 +23,11 @@ _PART_SIZE = 100
 
 
 class ProviderError(Exception):
-    """The provider sent an error in the middle of a stream. `details` is what it sent."""
+    """The provider sent an error in the middle of a stream.
+
+    Attributes:
+        details: The error as the provider sent it.
+    """
 
     def __init__(self, details: Any) -> None:
         message = details.get("message") if isinstance(details, dict) else None
@@ -30,12 +40,14 @@ class Overflow(Exception):
 
 
 def text_of(value: object) -> str:
+    """`value`, which the format says is text. Raises `TypeError` if it is not."""
     if not isinstance(value, str):
         raise TypeError(f"expected text, found {type(value).__name__}")
     return value
 
 
 def joined(pieces: list[str]) -> str:
+    """Streamed pieces as one text."""
     text = "".join(pieces)
     if text.isascii():
         return text
@@ -43,15 +55,17 @@ def joined(pieces: list[str]) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
-class Arguments:
-    """A call's arguments as they arrive. It sees the object close without parsing it.
+class StreamedCall:
+    """A call whose arguments are arriving. It sees their object close without parsing them.
 
     Attributes:
+        begun: Some of the arguments have arrived.
         closed: A whole JSON object has arrived.
-        rest: What has come after it.
+        complete: The call can be given out.
+        rest: What has come after the object.
     """
 
-    def __init__(self, written: Written, limit: int) -> None:
+    def __init__(self, written: WrittenCall, limit: int) -> None:
         self.written = written
         self.begun = False
         self.closed = False
@@ -67,6 +81,7 @@ class Arguments:
         self._escaped = False
 
     def add(self, fragment: str) -> None:
+        """Take the next piece of the arguments' text."""
         if self.closed:
             if self.rest or not fragment.isspace():
                 self.rest.append(fragment)
@@ -104,6 +119,7 @@ class Arguments:
 
     @property
     def empty_object(self) -> bool:
+        """The arguments are `{}`."""
         return self.closed and self._size == 2
 
     @property
@@ -127,30 +143,38 @@ class Arguments:
             written.refusal = INCOMPLETE
 
 
-class Setting(NamedTuple):
-    """`parameters` counts those of a tool, and gives None for an unknown name."""
+class StreamSettings(NamedTuple):
+    """What an assembler needs to know of the adapter that it reads for.
+
+    Attributes:
+        parameter_count: How many parameters the tool of this name has, or None if there is none.
+        on_fragment: Is shown each piece of a call's arguments as it arrives.
+    """
 
     sizes: Sizes
     max_stream_size: int
-    parameters: Callable[[str], int | None]
+    parameter_count: Callable[[str], int | None]
+    on_fragment: Callable[[WrittenCall, str], None] | None
 
 
 class Assembler(ABC):
     """Takes one stream's events, and gives out its calls in order as they become complete.
 
     Attributes:
-        withdrawn: Calls that were given out, and then refused or voided.
+        draft: The turn so far.
+        retracted: Calls that were given out, and then refused or withdrawn.
     """
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, settings: StreamSettings) -> None:
         self.draft = Draft([], ENDED_EARLY)
-        self.withdrawn: list[Written] = []
-        self._sizes, self._max_size, self._parameters = setting
-        self._room = self._max_size
-        self._waiting: deque[Arguments] = deque()
-        self._calls: list[Arguments] = []
-        self._texts = Texts(self._spend)
-        self._spoiled: str | None = None
+        self.retracted: list[WrittenCall] = []
+        self._sizes, self._max_size, self._parameter_count, self._on_fragment = settings
+        self._size_left = self._max_size
+        self._waiting: deque[StreamedCall] = deque()
+        self._calls: list[StreamedCall] = []
+        self._texts = GrowingTexts(self._spend)
+        # A flaw that makes the turn count as cut off, even if the provider ends it normally.
+        self._defect: str | None = None
 
     @abstractmethod
     def feed(self, event: Any) -> str | None:
@@ -160,7 +184,8 @@ class Assembler(ABC):
     def _close(self) -> None:
         """Complete the draft's other parts, or remove those that could not be sent back."""
 
-    def take(self) -> Iterator[Written]:
+    def take(self) -> Iterator[WrittenCall]:
+        """The calls that are complete, and have not been given out yet."""
         while self._waiting and self._waiting[0].complete:
             yield self._waiting.popleft().written
 
@@ -169,14 +194,14 @@ class Assembler(ABC):
         self.draft.cut_off = failure or self.draft.cut_off
         self._texts.join()
         self._close()
-        self.draft.cut_off = self.draft.cut_off or self._spoiled
+        self.draft.cut_off = self.draft.cut_off or self._defect
         for call in self._calls:
             if not call.complete:
                 call.finish(whole=self.draft.cut_off is None)
             self._check_rest(call)
-        self.draft.cut_off = self.draft.cut_off or self._spoiled
+        self.draft.cut_off = self.draft.cut_off or self._defect
 
-    def _check_rest(self, call: Arguments) -> None:
+    def _check_rest(self, call: StreamedCall) -> None:
         written = call.written
         rest = joined(call.rest).strip()
         if not rest or rest == written.arguments:  # some servers end by sending them again
@@ -185,18 +210,18 @@ class Assembler(ABC):
             written.arguments = rest
             return
         # The call may have run already, and a write must not go on to use its value.
-        self._spoiled = "more text followed a call's arguments"
+        self._defect = TEXT_AFTER_ARGUMENTS
         written.refusal = Error(
             "invalid_arguments",
             "The arguments are not valid JSON: more text follows the object.",
             suggestion="Send the arguments as one complete JSON object.",
         )
         written.arguments = None
-        self.withdrawn.append(written)
+        self.retracted.append(written)
 
     def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
+        self._size_left -= size
+        if self._size_left < 0:
             raise Overflow(f"it is longer than {self._max_size:,} characters")
 
     def _add_block(self, block: Block) -> Block:
@@ -204,23 +229,25 @@ class Assembler(ABC):
         self.draft.parts.append(block)
         return block
 
-    def _add_call(self, written: Written) -> Arguments:
+    def _add_call(self, written: WrittenCall) -> StreamedCall:
         if len(self._calls) > self._sizes.max_calls:
             raise Overflow(f"it has more than {self._sizes.max_calls:,} calls")
         self._spend(len(repr(written.block)))
-        call = Arguments(written, self._sizes.max_argument_size)
+        call = StreamedCall(written, self._sizes.max_argument_size)
         self.draft.parts.append(written)
         self._calls.append(call)
         self._waiting.append(call)
         return call
 
-    def _add_fragment(self, call: Arguments, fragment: str) -> None:
+    def _add_fragment(self, call: StreamedCall, fragment: str) -> None:
         if fragment:
             self._spend(len(text_of(fragment)))
             call.add(fragment)
+            if self._on_fragment is not None:
+                self._on_fragment(call.written, fragment)
 
 
-class Texts:
+class GrowingTexts:
     """Fields that grow by fragments. Each is joined once, as `+=` would take quadratic time."""
 
     def __init__(self, spend: Callable[[int], None]) -> None:
@@ -228,6 +255,7 @@ class Texts:
         self._fields: dict[tuple[int, str], tuple[Block, list[str]]] = {}
 
     def add(self, block: Block, key: str, fragment: str) -> None:
+        """Append `fragment` to `block[key]`, which shows it only after `join`."""
         if (entry := self._fields.get((id(block), key))) is None:
             self._spend(_PART_SIZE)
             start = block.get(key)
@@ -237,6 +265,7 @@ class Texts:
             entry[1].append(fragment)
 
     def join(self) -> None:
+        """Write every field into its block."""
         for (_, key), (block, pieces) in self._fields.items():
             # Half a character, at the end of a stream that was cut, could not be sent back.
             block[key] = joined(pieces).encode(errors="replace").decode()

@@ -1,220 +1,320 @@
-"""From the calls that a model wrote to the calls of a batch.
+"""From the calls that a model wrote to the calls that the orchestrator runs.
 
-The two differ when an echo is dropped, a call is withdrawn or a `run_batch` is opened. References
-are then renumbered. One that could mean two different calls is refused, never guessed.
+The two differ when an echo is dropped, a call is withdrawn, a `run_batch` is opened or a script
+divides the turn. References are then renumbered. One that could mean two different calls is
+refused, never guessed.
+
+An echo is a call that repeats an earlier one's id, name and arguments. Some servers send one by
+mistake. Others give every call the same id, so a repeat after a conflicting write is no echo.
 """
 
 import hashlib
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from toolweave import Call, Error, Orchestrator, Result
-from toolweave._planning.planner import _letters
-from toolweave._planning.references.syntax import _HEAD, _OPENING, _Text
-from toolweave.lowlevel import Refusal, arguments_text, may_refer, parse_arguments, scan, shorten
+from toolweave import Call, Error, Orchestrator, Result, RunOptions
+from toolweave.lowlevel import (
+    AnyTool,
+    Lane,
+    Mark,
+    Reference,
+    Refusal,
+    arguments_text,
+    claims_of,
+    lanes_entered,
+    lanes_opposed,
+    may_refer,
+    parse_arguments,
+    retarget_references,
+    same_tool,
+    shorten,
+)
 
-from .._common import run_batch
-from .._common.definitions import portable, shown_names
-from .draft import Written, as_object, exact_text
+from .._common import read_result, run_batch
+from .._common.arguments import as_object, exact_text
+from .draft import WrittenCall
+from .settings import RUN_SCRIPT, Settings
 
-_TARGET = re.compile(_OPENING.pattern + _HEAD.pattern)
+_REFERENCE_START = re.compile(r"\{\{ ?(?=(?:raw:){0,64}call:)")
 
 
 @dataclass(slots=True)
-class Names:
-    """Tool names there and back: `shown` by registered name, `registered` by shown name."""
-
-    accepted: re.Pattern[str]
-    shown: dict[str, str]
-    registered: dict[str, str]
-
-    @classmethod
-    def of(cls, tools: Mapping[str, Any], accepted: re.Pattern[str]) -> "Names":
-        shown = shown_names(tools, accepted)
-        return cls(accepted, shown, {safe: name for name, safe in shown.items()})
-
-
-@dataclass(slots=True)
-class _List:
+class _InnerCalls:
     """The calls of one `run_batch`: those before the one being read, and all of them by label."""
 
-    earlier: list[Written] = field(default_factory=list)
-    labelled: dict[str, list[Written]] = field(default_factory=dict)
+    earlier: list[WrittenCall] = field(default_factory=list)
+    labelled: dict[str, list[WrittenCall]] = field(default_factory=dict)
 
 
-class Ledger:
-    """Attributes:
-    calls: The batch.
-    kept: The written calls that get an answer, in order.
-    refusals: By position, the errors of calls that were sent on with unusable arguments so that
-        they keep their place in the batch.
+class _WriteIndex:
+    """Finds the latest write that conflicts with a call, without comparing every pair of calls."""
+
+    def __init__(self, orchestrator: Orchestrator, options: RunOptions, calls: list[Call]) -> None:
+        self._orchestrator, self._options, self._calls = orchestrator, options, calls
+        self._opposed: list[Collection[Lane]] = []
+        self._latest: dict[Lane, int] = {}
+
+    def latest_against(self, position: int) -> int:
+        """The position of the latest write that conflicts with this call, or 0."""
+        for call in self._calls[len(self._opposed) :]:
+            claims = claims_of(self._orchestrator, call, **self._options)
+            self._opposed.append(list(lanes_opposed(claims)))
+            tool = self._orchestrator.tools.get(call.name)
+            if tool is None or not tool.read_only:
+                self._latest |= dict.fromkeys(lanes_entered(claims), len(self._opposed))
+        return max((self._latest.get(lane, 0) for lane in self._opposed[position - 1]), default=0)
+
+
+class CallList:
+    """The calls of one turn, which grows as they are read.
+
+    Args:
+        own_tools: The names of the tools that the application offered itself.
+
+    Attributes:
+        calls: What is to run, by position.
+        scripts: The positions of the scripts among them.
+        answered: The written calls that get an answer, in order.
+        for_application: The calls of `own_tools`, which get none.
+        refusals: By position, the errors of calls that must not run. They are passed on with
+            unusable arguments, so that they keep their place in the batch.
     """
 
-    def __init__(self, orchestrator: Orchestrator, names: Names, key: str | None = None) -> None:
-        self._orchestrator = orchestrator
-        self._names = names
-        self._key = key
-        self._ids: dict[str, Written] = {}
-        self._repeated: dict[str, dict[str, Written]] = {}
-        self._counted: list[Written] = []
-        self._labels: set[str] = set()
-        self._renumber = False
+    __slots__ = (
+        *("calls", "scripts", "answered", "for_application", "refusals", "_settings", "_options"),
+        *("_own_tools", "_by_id", "_by_content", "_writes", "_as_written", "_labels", "_renumber"),
+    )
+
+    def __init__(
+        self, settings: Settings, options: RunOptions, own_tools: Collection[str] = ()
+    ) -> None:
         self.calls: list[Call] = []
-        self.kept: list[Written] = []
+        self.scripts: list[int] = []
+        self.answered: list[WrittenCall] = []
+        self.for_application: list[WrittenCall] = []
         self.refusals: dict[int, Error] = {}
+        self._settings = settings
+        self._options = options
+        self._own_tools = own_tools
+        self._by_id: dict[str, WrittenCall] = {}
+        # For an id that is repeated: the calls that have it, by their name and arguments.
+        self._by_content: dict[str, dict[str, list[WrittenCall]]] = {}
+        self._writes: _WriteIndex | None = None
+        # One entry for each call that the model wrote. An echo's entry is its original.
+        self._as_written: list[WrittenCall] = []
+        self._labels: list[Collection[str]] = []
+        self._renumber = False
 
-    def add(self, written: Written) -> None:
-        if written.void:
-            self._counted.append(written)
-            self._renumber = True
-            return
-        # Whatever makes this call's successors harder to refer to does not affect the call itself.
-        renumber = self._renumber
-        name = self._names.registered.get(written.name) if type(written.name) is str else None
-        if name is None or written.scope or name != written.name:
-            name = self._rename(written)
-        if type(written.id) is not str or not written.id or written.id in self._ids:
-            if (original := self._echoed(written)) is not None:
-                self._counted.append(original)
-                return
-            written.id = self._new_id()
-        self._ids[written.id] = written
-        written.position = len(self.calls) + 1
-        if name == run_batch.NAME and name not in self._names.shown and not written.refusal:
-            self._open(written)
-        elif renumber or written.refusal:
-            self._append(Call(written.id, name, written.arguments), written.refusal, None)
+    def add(self, written: WrittenCall) -> None:
+        """Take the next call of the turn, and repair its id and name."""
+        id, name, names = written.id, written.name, self._settings.names
+        # Nearly every call needs no repair, and this path sets the cost of a turn.
+        if (
+            type(id) is type(name) is str
+            and id
+            and id not in self._by_id
+            and names.registered.get(name) == name
+            and name not in names.parameters
+            and not (self._renumber or written.refusal or written.withdrawn)
+            and not (written.toolset or written.from_program)
+        ):
+            self.calls.append(Call(id, name, written.arguments))
+            written.position = len(self.calls)
+            self._by_id[id] = written
+            self.answered.append(written)
+            self._as_written.append(written)
         else:
-            self.calls.append(Call(written.id, name, written.arguments))
-        self._counted.append(written)
-        self.kept.append(written)
+            self._as_written.append(self._add_repaired(written))
 
-    def withdraw(self, written: Written) -> None:
-        """Take in that a call which is already in the batch was refused or withdrawn after all."""
-        if written.void:
-            self.kept = [other for other in self.kept if not other.void]
+    def retract(self, written: WrittenCall) -> None:
+        """Take in that a call which was already added has been refused or withdrawn after all."""
+        if written.withdrawn:
+            self.answered = [other for other in self.answered if not other.withdrawn]
             self._renumber = True
         if written.refusal and written.position:
             positions = range(written.position, written.position + (written.size or 1))
             self.refusals |= dict.fromkeys(positions, written.refusal)
 
-    def _rename(self, written: Written) -> str:
-        """Give the call a name that the history can hold, and return the one to dispatch."""
-        name = written.name if isinstance(written.name, str) else ""
-        names = self._names
-        self._renumber = True
-        if name in names.shown:
-            written.name = names.shown[name]
-        elif not names.accepted.fullmatch(name):
-            written.name = portable(name) if name else "unnamed"
-        if written.scope:
-            return f"{written.scope}.{name}"
-        return names.registered.get(name, name)
-
-    def _echoed(self, written: Written) -> Written | None:
+    def _add_repaired(self, written: WrittenCall) -> WrittenCall:
+        """Add a call that is unusual in some way. Gives the call that now stands in its place."""
+        name = self._tool_name(written)
+        known = name in self._settings.runner.tools
+        is_own = written.toolset or name in self._own_tools
+        if self._own_tools and is_own and not known:
+            written.for_application = True
+            self.for_application.append(written)
+        if written.withdrawn or written.for_application:
+            self._renumber = True
+            return written
         if type(written.id) is not str or not written.id:
-            return None
-        self._renumber = True
-        if written.id not in self._repeated:
-            first = self._ids[written.id]
-            self._repeated[written.id] = {_content(first): first}
-        original = self._repeated[written.id].setdefault(_content(written), written)
-        return None if original is written else original
+            written.id = self._new_id()
+        elif written.id in self._by_id:
+            self._renumber = True
+            if (original := self._echoed(written)) is not None:
+                return original
+            written.id = self._new_id()
+        self._by_id[written.id] = written
+        written.position = len(self.calls) + 1
+        if name == run_batch.NAME and not known and not written.refusal:
+            self._add_inner_calls(written)
+        else:
+            self._append(Call(written.id, name, written.arguments), written, None)
+        if name == RUN_SCRIPT and self._settings.scripts:
+            self.scripts.append(written.position)
+            self._renumber = True
+        self.answered.append(written)
+        return written
+
+    def _tool_name(self, written: WrittenCall) -> str:
+        """Give the call a name that the history can hold, and return the name of its tool."""
+        given = written.name if isinstance(written.name, str) else ""
+        name, written.name = self._settings.names.resolve(given)
+        if name != given:  # a reference to the call will spell the tool differently too
+            self._renumber = True
+        return f"{written.toolset}.{given}" if written.toolset else name
+
+    def _echoed(self, written: WrittenCall) -> WrittenCall | None:
+        """The earlier call that `written` is an echo of, if it is one."""
+        if written.id not in self._by_content:
+            first = self._by_id[written.id]
+            self._by_content[written.id] = {_content(first): [first]}
+        alike = self._by_content[written.id].setdefault(_content(written), [])
+        if alike and not self._overwritten(alike[-1]):
+            return alike[-1]
+        alike.append(written)
+        return None
+
+    def _overwritten(self, original: WrittenCall) -> bool:
+        """Whether a write that conflicts with `original` has come since."""
+        if self._writes is None:
+            self._writes = _WriteIndex(self._settings.runner, self._options, self.calls)
+        last = original.position + (original.size or 1) - 1
+        return any(
+            self._writes.latest_against(n) > last for n in range(original.position, last + 1)
+        )
 
     def _new_id(self) -> str:
         # Nine letters and digits, as Mistral demands; unique in the conversation, as Anthropic
         # does; and the same again when a batch is repeated under its key.
-        seed = f"{self._key or secrets.token_hex()}:{len(self.calls)}"
+        seed = f"{self._options.get('key') or secrets.token_hex()}:{len(self.calls)}"
         return "c" + hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:8]
 
-    def _open(self, written: Written) -> None:
+    def _add_inner_calls(self, written: WrittenCall) -> None:
+        """Put the calls of a `run_batch` in its place."""
         try:
-            calls = run_batch.expand(written.id, written.arguments, self._orchestrator.sizes)
+            calls = run_batch.expand(written.id, written.arguments, self._settings.runner.sizes)
         except Refusal as refusal:
-            self._append(Call(written.id, written.name), refusal.error, None)
+            written.refusal = refusal.error
+            self._append(Call(written.id, written.name), written, None)
             return
-        written.size = len(calls)
-        within, inside = _List(), []
+        written.size, self._renumber = len(calls), True
+        within, inside = _InnerCalls(), []
         for position, call in enumerate(calls, written.position):
-            inside.append(inner := Written({}, call.id, call.name, None, position=position))
-            call.name = self._rename(inner)
+            inside.append(inner := WrittenCall({}, call.id, call.name, None, position=position))
+            call.name = self._tool_name(inner)
             within.labelled.setdefault(call.id, []).append(inner)
         for call, inner in zip(calls, inside, strict=True):
-            self._append(call, None, within)
+            self._append(call, inner, within)
             within.earlier.append(inner)
-        self._labels.update(within.labelled)
+        self._labels.append(within.labelled)
 
-    def _append(self, call: Call, refusal: Error | None, within: _List | None) -> None:
-        if refusal is None:
+    def _append(self, call: Call, written: WrittenCall, within: _InnerCalls | None) -> None:
+        refusal, settings = written.refusal, self._settings
+        if call.name == read_result.NAME and settings.clipped is not None:
+            call.name = settings.clipped.tool_for(call.arguments)
+            self._renumber = True  # a reference to it has the name that the model was shown
+        if refusal is None and (tool := settings.runner.tools.get(call.name)) is not None:
             try:
-                call.arguments = self._renumbered(call, within)
+                call.arguments = self._rewritten(tool, call.arguments, written, within)
             except Refusal as unclear:
                 refusal = unclear.error
-        if refusal is not None:
-            call.arguments = f"<{refusal.message}>"
-            self.refusals[len(self.calls) + 1] = refusal
         self.calls.append(call)
+        if refusal is not None:
+            refuse(self.calls, self.refusals, len(self.calls), refusal)
 
-    def _renumbered(self, call: Call, within: _List | None) -> Any:
-        tool = self._orchestrator.tools.get(call.name)
+    def _rewritten(
+        self, tool: AnyTool, arguments: Any, written: WrittenCall, within: _InnerCalls | None
+    ) -> Any:
+        """A call's arguments with the parameters' real names, and its references renumbered."""
+        settings = self._settings
+        real_names = settings.names.parameters.get(tool.name, {})
         try:
-            text = arguments_text(call.arguments)
-            if tool is None or not may_refer(text):
-                return call.arguments
-            arguments = parse_arguments(text, self._orchestrator.sizes, keep_digits=True)
-            templates = {
-                name: value if name in tool.verbatim else scan(value, [], tool.marks.get(name))
-                for name, value in arguments.items()
-            }
+            text = arguments_text(arguments)
+            scanned = self._options.get("references", True) and may_refer(text)
+            if not real_names and not scanned:
+                return arguments
+            given = parse_arguments(text, settings.runner.sizes, keep_digits=True)
         except Refusal:
-            return call.arguments  # the orchestrator will say what is wrong with them
-        changed = _written_out(templates, partial(self._retarget, within))
-        return call.arguments if changed == arguments else exact_text(changed)
+            return arguments  # the orchestrator will say what is wrong with them
+        changed = {real_names.get(name, name): value for name, value in given.items()}
+        if len(changed) < len(given):
+            raise Refusal("invalid_arguments", "A parameter is given under both of its names.")
+        if scanned and written.from_program:
+            changed = {
+                name: value if name in tool.verbatim else _escaped(value, tool.marks.get(name, {}))
+                for name, value in changed.items()
+            }
+        elif scanned and self._renumber:
+            changed = retarget_references(tool, changed, partial(self._target, within))
+        return arguments if changed == given else exact_text(changed)
 
-    def _retarget(self, within: _List | None, found: re.Match[str]) -> str:
-        word, tool = found.groups()
+    def _target(self, within: _InnerCalls | None, reference: Reference) -> int | str:
+        """What the orchestrator calls the call that `reference` means."""
+        word, tool = str(reference.target), reference.tool
         labelled = within.labelled.get(word, [])[:2] if within else []
-        if word.isdecimal():
+        if isinstance(reference.target, int):
             # The model may have counted an echo, or the server may have added it afterwards.
-            readings = (within.earlier,) if within else (self._counted, self.kept)
-            index = int(word) - 1
+            readings = (within.earlier,) if within else (self._as_written, self.answered)
+            index = reference.target - 1
             meant = {calls[index] for calls in readings if 0 <= index < len(calls)}
             # Or it may have numbered its calls itself, from 0 perhaps.
             meant.update(call for call in labelled if call.position <= len(self.calls))
-        elif labelled:
-            meant = set(labelled)
-            tool = tool if len(meant) == 1 else None
-        elif word in self._ids:
-            meant = set(islice(self._repeated.get(word, {}).values(), 2)) or {self._ids[word]}
+        elif labelled or word in self._by_id:
+            meant = set(labelled) or {self._by_id[word]}
+            if not labelled and (other := self._other_with_id(word)):
+                meant.add(other)
             tool = tool if len(meant) == 1 else None
         else:
-            return found[0]
-        named = {call for call in meant if not tool or _letters(tool) == _letters(call.name)}
+            return word
+        named = {call for call in meant if not tool or same_tool(tool, call.name)}
+        batch_start = self.scripts[-1] if self.scripts else 0
         if len(named) > 1:
             problem = "going by this turn's calls and ids, this could mean two different calls"
         elif not meant:
             problem = f"no earlier call has position {shorten(word)}"
         elif not named:
             problem = f"that call is {min(call.name for call in meant)}, not {tool}"
-        elif (call := named.pop()).void:
+        elif (call := named.pop()).withdrawn:
             problem = "that call was withdrawn"
+        elif call.for_application:
+            problem = f"the result of {call.name} cannot be referred to"
         elif call.size is not None:
             problem = f"a call inside {run_batch.NAME} can be referred to only from inside it"
-        elif call.position > len(self.calls):  # only a label can name a later call
-            if word not in self._ids and word not in self._labels:
-                return f"{{{{call:{word}"
-            problem = "an earlier call has the same id"
+        elif call.position <= batch_start:
+            problem = "a reference cannot reach a script, or a call before one"
+        elif call.position <= len(self.calls):
+            return call.position - batch_start
+        elif word not in self._by_id and not any(word in labels for labels in self._labels):
+            return word  # only a label can name a later call
         else:
-            # The name has been checked, and the orchestrator may know the tool by another.
-            return f"{{{{call:{call.position}"
-        message = f"{shorten(found[0])}…: {problem}."
-        raise Refusal("invalid_reference", message, "Make the call again with the value itself.")
+            problem = "an earlier call has the same id"
+        reference.fail(problem, "Make the call again with the value itself.")
+
+    def _other_with_id(self, id: str) -> WrittenCall | None:
+        """A call besides the first that was written with this id, and is no echo."""
+        alike = (call for calls in self._by_content.get(id, {}).values() for call in calls)
+        return next((call for call in alike if call is not self._by_id[id]), None)
+
+
+def refuse(calls: list[Call], refusals: dict[int, Error], position: int, error: Error) -> None:
+    """Keep the call at `position` from running, while it keeps its place in the batch."""
+    calls[position - 1].arguments = f"<{error.message}>"
+    refusals[position] = error
 
 
 def explain(result: Result, refusal: Error) -> None:
@@ -224,22 +324,23 @@ def explain(result: Result, refusal: Error) -> None:
         result.error, result.value, result.json, result.media = refusal, None, "null", ()
 
 
-def _written_out(template: Any, retarget: Callable[[re.Match[str]], str]) -> Any:
-    """Scanned arguments as plain values again, with the start of each reference replaced."""
-    if type(template) is _Text:
-        return "".join(
-            part if isinstance(part, str) else _TARGET.sub(retarget, part.text, count=1)
-            for part in template.parts
-        )
-    if type(template) is list:
-        return [_written_out(inner, retarget) for inner in template]
-    if type(template) is dict:
-        return {key: _written_out(inner, retarget) for key, inner in template.items()}
-    return template
+def _escaped(value: Any, marks: Any) -> Any:
+    """`value` with nothing in it that reads as a reference. A program passes data, not those."""
+    if isinstance(value, str):
+        return _REFERENCE_START.sub(r"\g<0>raw:", value)
+    if isinstance(value, list):
+        return [_escaped(inner, marks) for inner in value]
+    if isinstance(value, dict):
+        return {
+            key: inner if Mark.VERBATIM in marks.get(key, ()) else _escaped(inner, marks)
+            for key, inner in value.items()
+        }
+    return value
 
 
-def _content(written: Written) -> str:
+def _content(written: WrittenCall) -> str:
     """Equal for calls that differ only in the spacing or order of their arguments."""
     arguments = written.arguments or "{}"
     broken = arguments if isinstance(arguments, str) else id(written)
-    return json.dumps([written.scope, written.name, as_object(arguments) or broken], sort_keys=True)
+    content = [written.toolset, written.name, as_object(arguments) or broken]
+    return json.dumps(content, sort_keys=True)

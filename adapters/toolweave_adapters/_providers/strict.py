@@ -3,11 +3,14 @@
 A provider refuses a whole request over one keyword that it does not know. So only listed keywords
 are kept: the others move to the description, and the orchestrator still checks them. A tool that
 cannot be expressed, or that would pass a cap, is sent as it is, without `strict`.
+
+OpenAI makes the model write every property, so there null stands for "left out", and the
+orchestrator drops it. That is not possible where null is also a value that the property takes.
 """
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +29,13 @@ _FORMATS = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """Attributes:
-    bounds: The keywords that it enforces, beyond those that give a schema its structure.
-    all_required: Every property must be required, so an optional one takes null instead.
-    per_tool, per_request: Caps on what `_Census` counts.
+    """The part of JSON Schema that one provider can enforce.
+
+    Attributes:
+        bounds: The keywords that it enforces, beyond those that give a schema its structure.
+        all_required: Every property must be required, so an optional one takes null instead.
+        per_tool: Caps on what `_Counts` counts, for one tool.
+        per_request: The same for all the strict tools of a request.
     """
 
     bounds: frozenset[str]
@@ -72,13 +78,19 @@ class StrictRequest:
         self._dialect = dialect
         self._used: Counter[str] = Counter()
 
-    def admit(self, schema: Schema) -> Schema | None:
-        """The strict form of `schema`, or None if it has to go without."""
+    def admit(self, schema: Schema, none_by_default: Collection[str]) -> Schema | None:
+        """The strict form of `schema`, or None if it has to go without.
+
+        Args:
+            none_by_default: The parameters for which the tool cannot tell null from "left out".
+        """
         try:
             if "$ref" in schema:
                 raise _Unfit
+            if self._dialect.all_required and _null_is_ambiguous(schema, none_by_default):
+                raise _Unfit
             strict: Schema = self._close({"additionalProperties": False, **schema})
-            counts = _Census(strict).count(strict) + Counter(tools=1)
+            counts = _Counts(strict).count(strict) + Counter(tools=1)
         except _Unfit:
             return None
         used = self._used + counts
@@ -139,6 +151,37 @@ class StrictRequest:
         node |= {"required": required, "additionalProperties": False}
 
 
+def _null_is_ambiguous(root: Schema, none_by_default: Collection[str]) -> bool:
+    """Whether some optional property takes null, as a value that may differ from leaving it out."""
+    nodes: list[Any] = [root]
+    while nodes:
+        if not isinstance(node := nodes.pop(), dict):
+            continue
+        exempt = {*node.get("required", ()), *(none_by_default if node is root else ())}
+        for name, inner in node.get("properties", {}).items():
+            if name not in exempt and _takes_null(inner, root, frozenset()):
+                return True
+        map_children(node, nodes.append)
+    return False
+
+
+def _takes_null(schema: Any, root: Schema, followed: frozenset[str]) -> bool:
+    if not isinstance(schema, dict):
+        return bool(schema)
+    if (pointer := schema.get("$ref")) is not None:
+        inner = followed | {pointer}
+        if pointer in followed or not _takes_null(resolve(pointer, root), root, inner):
+            return False
+    branches = schema.get("anyOf") or schema.get("oneOf") or [True]
+    return (
+        "null" in schema.get("type", "null")
+        and None in schema.get("enum", [None])
+        and schema.get("const") is None
+        and any(_takes_null(branch, root, followed) for branch in branches)
+        and all(_takes_null(branch, root, followed) for branch in schema.get("allOf", ()))
+    )
+
+
 def _simplify(schema: Schema) -> Schema:
     """The same rules, or looser ones, in keywords that strict modes have."""
     rules = dict(schema)
@@ -160,7 +203,7 @@ def _simplify(schema: Schema) -> Schema:
     return rules
 
 
-class _Census:
+class _Counts:
     """Counts what providers cap. A definition counts each time it is used, to be safe."""
 
     def __init__(self, root: Schema) -> None:

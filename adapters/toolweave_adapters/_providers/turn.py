@@ -1,16 +1,31 @@
-"""What an adapter gives back, and what it stores so that a paused turn can be rebuilt."""
+"""What an adapter gives back for one turn of the model."""
 
-import base64
-import json
-import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from toolweave import Error, Request, Results
+from toolweave import Request, Results
 
-from .draft import Block, Written
 
-_VERSION = 1
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens as the provider counted them, with one meaning in all formats. Two can be added.
+
+    Attributes:
+        input_tokens: All that the model read, whether or not from the provider's cache.
+        output_tokens: All that the model wrote, its reasoning included.
+        cached_tokens: The part of `input_tokens` that was read from the cache.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+        )
 
 
 @dataclass(slots=True)
@@ -18,13 +33,21 @@ class Turn:
     """One turn of the model, answered.
 
     Attributes:
+        results: One result for each call, in call order. `results.id` names a pause to `resume`.
         messages: The assistant's turn, safe to send back, then the results in call order.
         cut_off: Why the model's turn did not end normally, such as "max_tokens". No write ran.
+        usage: The tokens of the request that gave this turn, or zeros if none were reported.
+        unanswered: The provider's items in `messages` that only the application can answer, such
+            as a call of a built-in shell tool. Add their answers before the next request.
+        answer: What a script gave as the final answer to the task.
     """
 
     results: Results
     messages: list[Any]
     cut_off: str | None = None
+    usage: Usage = Usage()
+    unanswered: tuple[Any, ...] = ()
+    answer: str | None = None
 
     @property
     def pending(self) -> tuple[Request, ...]:
@@ -37,56 +60,11 @@ class ModelEvent:
     """An event of the provider's stream, passed on as it arrived.
 
     Attributes:
-        kind: "text" if it adds to the answer that the user reads, which is then in `text`.
+        kind: "text" if it adds to the answer that the user reads, and otherwise "provider".
+        text: That piece of the answer.
+        raw: The provider's own event.
     """
 
     kind: Literal["text", "provider"]
     text: str
     raw: Any
-
-
-@dataclass(slots=True)
-class Paused:
-    """The model's side of a paused turn.
-
-    Attributes:
-        attachment: The host's own.
-    """
-
-    format: str
-    assistant: list[Block]
-    calls: list[Written]
-    refusals: dict[int, Error]
-    attachment: str | None
-
-    def dumps(self) -> str:
-        # Bedrock's reasoning holds bytes. The key that marks them is one no model could guess.
-        tag = secrets.token_hex(8)
-        calls = [[c.block, c.id, c.name, c.position, c.size] for c in self.calls]
-        refusals = [[position, asdict(error)] for position, error in self.refusals.items()]
-        turn = json.dumps(
-            [self.assistant, calls, refusals, self.attachment],
-            default=lambda data: {tag: base64.b64encode(data).decode()},
-        )
-        return json.dumps({"version": _VERSION, "format": self.format, "bytes": tag, "turn": turn})
-
-    @classmethod
-    def loads(cls, text: str | None) -> "Paused":
-        try:
-            stored = json.loads(text or "")
-            version, tag = stored["version"], stored["bytes"]
-        except (ValueError, TypeError, KeyError):
-            raise ValueError("it was not started by an adapter") from None
-        if version != _VERSION:
-            raise ValueError(f"its turn is stored in version {version}, and this is {_VERSION}")
-        assistant, calls, refusals, attachment = json.loads(
-            stored["turn"],
-            object_hook=lambda node: base64.b64decode(node[tag]) if tag in node else node,
-        )
-        return cls(
-            stored["format"],
-            assistant,
-            [Written(b, id, name, None, position=at, size=n) for b, id, name, at, n in calls],
-            {position: Error(**error) for position, error in refusals},
-            attachment,
-        )

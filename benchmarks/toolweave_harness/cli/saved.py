@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from toolweave import Call, Orchestrator
 from toolweave_adapters import Adapter, OpenAIChat, ProviderError
-from toolweave_adapters._providers.formats.detect import detect
+from toolweave_adapters._providers.detect import detect
 
 from ..files import InputError, Record, read_json
 from ..loading import load_orchestrator

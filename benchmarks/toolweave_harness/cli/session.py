@@ -12,8 +12,8 @@ import anyio.to_thread
 
 from toolweave import Decision, Orchestrator, Request, ResumeOptions
 from toolweave_adapters import Adapter, Turn
-from toolweave_adapters._providers.formats.detect import FORMATS
-from toolweave_adapters._providers.turn import Paused
+from toolweave_adapters._providers.detect import FORMATS
+from toolweave_adapters._providers.paused import PausedTurn
 
 from ..files import InputError
 from .saved import SavedTurn
@@ -52,7 +52,7 @@ class Session:
         if "pause" not in stored:
             raise InputError(f"the journal has no paused batch '{batch_id}'")
         try:
-            name = Paused.loads(json.loads(stored["pause"])["attachment"]).format
+            name = PausedTurn.loads(json.loads(stored["pause"])["attachment"]).format
         except ValueError as error:
             raise InputError(f"batch '{batch_id}' cannot be resumed here: {error}") from None
         adapter = next(one for one in FORMATS.values() if one.__name__ == name)(orchestrator)

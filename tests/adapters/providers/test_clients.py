@@ -8,20 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from support.provider import client_for, history_in, provider, tools_in
+from support.provider import client_for, provider
+from support.request_rules import history_in, tools_in
 from support.shop import Shop
 from support.wires import ANTHROPIC, BEDROCK, CHAT, RESPONSES, SIGNATURE, WIRES
-from toolweave import Media, tool
+from toolweave import Media, MemoryJournal, tool
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("loopback_only")]
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-
-
-@pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @tool(name="shop/photo", reads=[])
@@ -117,7 +112,8 @@ async def test_the_sdks_stream_helpers(wire, final):
 async def test_a_connection_that_drops_runs_no_write(wire, sync):
     shop = Shop()
     calls = [("a", "get_order", {"order_id": 7}), ("b", "note", {"text": "x" * 3000})]
-    with provider(wire, lambda _: calls, drop=30) as server:
+    # Bedrock's last event has the usage, and comes after the turn has ended.
+    with provider(wire, lambda _: calls, drop=250 if wire is BEDROCK else 30) as server:
         client, request = client_for(wire, server.url, sync)
         adapter = wire.adapter(shop.orchestrator)
         running = adapter.run_agent(client, "Go.", stream=True, max_turns=1, **request)
@@ -137,7 +133,7 @@ async def test_the_loop_stops_at_its_turn_limit():
     messages = [{"role": "user", "content": "Go."}]
     with provider(CHAT, lambda done: [(f"k{len(done)}", "note", {})]) as server:
         client, request = client_for(CHAT, server.url, sync=False)
-        shop = Shop()
+        shop = Shop(journal=MemoryJournal())
         run = await CHAT.adapter(shop.orchestrator).run_agent(
             client, messages, max_turns=3, options={"key": "job"}, **request
         )
@@ -170,8 +166,8 @@ async def test_sensitive_tools_are_withheld_once_untrusted_content_is_read(wire,
         stored = json.loads(json.dumps(run.messages))
         run = await adapter.run_agent(client, stored, withhold=withhold, **request)
 
-    offered = [any(name == "keys" for name, *_ in tools_in(wire, body)) for body in server.requests]
-    assert offered == [True, not withhold, not withhold]
+    first, *later = (tools_in(wire, body) for body in server.requests)
+    assert later == [first, first] and first[-1][0] == "keys"
     assert ("hunter2" in json.dumps(run.messages)) is not withhold
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from support.shop import Shop
 from support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, VERTEX, every
-from toolweave_adapters._providers.formats.detect import detect
+from toolweave_adapters._providers.detect import detect
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ import pytest
 from support.wires import BY_NAME
 from toolweave import Orchestrator, tool
 from toolweave_adapters import ProviderError
-from toolweave_adapters._providers.formats.detect import detect
+from toolweave_adapters._providers.detect import detect
 
 pytestmark = pytest.mark.anyio
 

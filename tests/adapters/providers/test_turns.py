@@ -6,6 +6,7 @@ import json
 from decimal import Decimal
 from typing import Annotated
 
+import anyio
 import pytest
 from pydantic import BaseModel
 
@@ -73,7 +74,7 @@ async def test_missing_and_repeated_ids_are_repaired_alike(wire, play):
 
 
 async def test_a_turn_repeated_under_its_key_writes_once(wire, play):
-    shop = Shop()
+    shop = Shop(journal=toolweave.MemoryJournal())
     first, _ = await play(wire.adapter(shop.orchestrator), [("", "note", {})], key="job-1")
     second, _ = await play(wire.adapter(shop.orchestrator), [("", "note", {})], key="job-1")
     assert first.messages == second.messages and len(shop.writes) == 1
@@ -469,3 +470,99 @@ async def test_another_formats_input_is_named_as_such(wire):
         await adapter.run({"error": {"message": "overloaded"}})
     with pytest.raises(TypeError, match="not str"):
         await adapter.run("hello")
+
+
+@pytest.mark.parametrize(
+    ("written", "ran"),
+    [
+        ("a=on a=off a=on", "a=on a=off a=on"),
+        ("a=on a=off a=on a=on", "a=on a=off a=on"),
+        ("a=on b=off a=on", "a=on b=off"),
+        ("a a=on a", "a a=on a"),
+        ("a=on a a=on", "a=on a"),
+    ],
+)
+async def test_a_repeat_after_a_conflicting_write_is_no_echo(wire, play, written, ran):
+    @tool(writes="lamp:{lamp}", confirm=False)
+    async def switch(lamp: str, to: str) -> str:
+        return f"{lamp}={to}"
+
+    look = tool(lambda lamp: lamp, name="look", reads="lamp:{lamp}")
+    given = [dict(zip(["lamp", "to"], one.split("="), strict=False)) for one in written.split()]
+    calls = [("call_0", "switch" if "to" in one else "look", one) for one in given]
+    _, exchanges = await play(wire.adapter(Orchestrator([switch, look])), calls)
+    assert [one.answer["data"] for one in exchanges] == ran.split()
+
+
+async def test_an_id_that_a_call_and_its_later_repeat_share_names_neither():
+    again = [("a", "note", {"text": text}) for text in "xyx"]
+    calls = [*again, ("e", "echo", {"value": "{{call:a}}"})]
+    turn = await OpenAIChat(Shop().orchestrator).run(CHAT.whole(calls))
+    assert "two different calls" in turn.results[3].error.message
+
+
+async def test_without_references_text_is_only_text(wire, play):
+    text = "my template {{call:1}}, {{raw:call:1}} and {{call:9"
+    inner = batch_of(("echo", {"value": text}))
+    calls = [ORDER, ORDER, ("b", "echo", {"value": text}), ("c", "run_batch", inner)]
+    orchestrator = Shop().orchestrator
+    by_adapter, _ = await play(wire.adapter(orchestrator, references=False), calls)
+    by_run, _ = await play(wire.adapter(orchestrator), calls, references=False)
+    assert [r.value for r in (*by_adapter.results[1:], *by_run.results[1:])] == [text] * 4
+
+
+async def test_renumbering_keeps_the_escape():
+    calls = [ORDER, ORDER, ("b", "now", {}), ("c", "echo", {"value": "{{raw:call:3}} {{call:3}}"})]
+    turn = await OpenAIChat(Shop().orchestrator).run(CHAT.whole(calls))
+    assert turn.results[-1].value == "{{call:3}} noon"
+
+
+@pytest.mark.parametrize("name", ["functions.now", "default_api:now", "functions.now:0"])
+async def test_a_models_own_namespace_is_taken_off(wire, play, name):
+    calls = [("a", name, {}), ("b", "echo", {"value": "{{call:1:now}}"}), ("c", "github.now", {})]
+    _, (now, echoed, other) = await play(wire.adapter(Shop().orchestrator), calls)
+    assert (now.name, echoed.answer["data"], other.answer["error"]) == (
+        "now",
+        "noon",
+        "unknown_tool",
+    )
+
+
+async def test_a_resumed_turn_has_events(wire):
+    adapter = wire.adapter(Shop().orchestrator)
+    paused = await adapter.run(wire.whole([ORDER, ("b", "refund", {"order_id": 7})]))
+    decisions = {request.key: True for request in paused.pending}
+    async with adapter.start_resume(paused.results.id, decisions) as batch:
+        events = [(event.kind, event.name) async for event in batch]
+    assert events[-2:] == [("started", "refund"), ("finished", "refund")]
+    assert wire.check(batch.turn.messages)[1].answer["data"] == "refunded"
+    assert batch.turn.usage == paused.usage
+
+
+async def test_one_call_of_a_turn_can_be_cancelled_and_progress_is_passed_on():
+    @tool(reads=[])
+    async def crawl(context: toolweave.Context) -> None:
+        context.progress("page 1")
+        await anyio.sleep_forever()
+
+    adapter = OpenAIChat(Shop(crawl).orchestrator)
+    async with adapter.start(CHAT.whole([("c", "crawl", {}), ORDER])) as batch:
+        async for event in batch:
+            if event.kind == "progress":
+                batch.cancel(event.position)
+    assert [result.ok for result in batch.results] == [False, True]
+
+
+async def test_a_generator_that_relays_events_may_be_closed_by_another_task():
+    slow = tool(anyio.sleep_forever, name="slow", reads=[])
+    batch = OpenAIChat(Orchestrator([slow])).start(CHAT.whole([("a", "slow", {})]))
+
+    async def relay():
+        async with batch:
+            async for event in batch:
+                yield event
+
+    await anext(events := relay())
+    async with anyio.create_task_group() as group:
+        group.start_soon(events.aclose)
+    assert batch.results[0].error.code == "cancelled"

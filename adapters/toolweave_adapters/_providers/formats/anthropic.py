@@ -2,23 +2,36 @@
 
 import base64
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from toolweave import Media
+from toolweave import Media, Result
 
+from ..._common.arguments import as_object
 from ..._common.definitions import Schema
-from ..adapter import Adapter, Answer, sdk_call
-from ..assembler import Arguments, Assembler, ProviderError, Setting, text_of
-from ..draft import ENDED_EARLY, Block, Draft, Written, as_object, field, plain, without_nulls
+from ..assembler import Assembler, ProviderError, StreamedCall, StreamSettings, text_of
+from ..draft import ENDED_EARLY, Draft, WrittenCall
+from ..format import Answer, Format, sdk_call, without
+from ..media import IMAGES, Attached, MediaLimits, fits_claude
+from ..sdk_values import Block, count, field, plain, without_nulls
 from ..strict import ANTHROPIC
+from ..turn import Usage
+
+PARAMETER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+"""The names that Claude takes for a tool's parameters. It does not check nested fields."""
 
 _NORMAL = ("tool_use", "end_turn", "stop_sequence")
+_FALLBACK = "fallback"
 _EVENTS = ("message_", "content_block_", "ping", "error")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _THINKING = ("thinking", "redacted_thinking")
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_IMAGE_SIZE = 5 * 2**20 * 3 // 4  # 5 MB once it is base64
+_MEDIA = MediaLimits(
+    kinds=dict.fromkeys(IMAGES, "image") | dict.fromkeys(["application/pdf", "text/"], "document"),
+    request_bytes=32_000_000,
+    file_bytes={"image": 5 * 2**20 * 3 // 4},  # 5 MB once it is base64
+    files={("image",): 100},
+    fits=fits_claude,
+)
 
 
 def _cut_off(reason: Any) -> str | None:
@@ -33,18 +46,24 @@ def _stop_reason(message: Any) -> Any:
     return ENDED_EARLY if "stop_reason" in given and field(message, "usage") else None
 
 
-def _written(block: Block) -> Written:
-    # A toolset's members are the host's to run, and their names may be the same as ours.
-    scope = block.get("toolset_name")
-    return Written(block, block.get("id"), block.get("name"), block.get("input"), scope)
+def _written(block: Block) -> WrittenCall:
+    written = WrittenCall(block, block.get("id"), block.get("name"), block.get("input"))
+    # A toolset's members are the application's to run, and their names may be the same as ours.
+    written.toolset = block.get("toolset_name")
+    written.from_program = field(block.get("caller"), "type") not in (None, "direct")
+    return written
+
+
+def _container(message: Any) -> Any:
+    return field(field(message, "container"), "id")
 
 
 class _Assembler(Assembler):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._open: dict[Any, Arguments | Block] = {}
+    def __init__(self, settings: StreamSettings) -> None:
+        super().__init__(settings)
+        self._open: dict[Any, StreamedCall | Block] = {}
         self._unfinished: set[int] = set()
-        self._stopped: Arguments | None = None
+        self._stopped: StreamedCall | None = None
         self._withdrawn = 0
         self._reason: str | None = None
 
@@ -62,14 +81,20 @@ class _Assembler(Assembler):
             for index, block in enumerate(field(message, "content") or ()):
                 self._start(index, block)
                 self._stop(index, False)
-            self._reason = field(message, "stop_reason")
+            self._update(message, field(message, "usage"))
         elif kind == "message_delta":
-            self._reason = field(field(event, "delta"), "stop_reason") or self._reason
+            self._update(field(event, "delta"), field(event, "usage"))
         elif kind == "message_stop" and self._reason:
             self.draft.cut_off = _cut_off(self._reason)
         elif kind == "error":
             raise ProviderError(field(event, "error"))
         return None
+
+    def _update(self, message: Any, usage: Any) -> None:
+        """Take in the fields around the content, which come at the start and again at the end."""
+        self._reason = field(message, "stop_reason") or self._reason
+        self.draft.state = _container(message) or self.draft.state
+        self.draft.usage = (self.draft.usage or {}) | without_nulls(plain(usage or {}))
 
     def _start(self, index: Any, source: Any) -> str | None:
         block = dict(plain(source))
@@ -87,9 +112,9 @@ class _Assembler(Assembler):
         self._unfinished.add(id(block))
         return text_of(block.get("text") or "") if block["type"] == "text" else None
 
-    def _delta(self, part: Arguments | Block, delta: Block) -> str | None:
+    def _delta(self, part: StreamedCall | Block, delta: Block) -> str | None:
         kind = delta["type"]
-        if isinstance(part, Arguments):
+        if isinstance(part, StreamedCall):
             self._add_fragment(part, delta.get("partial_json") or "")
         elif kind == "text_delta":
             self._texts.add(part, "text", delta["text"])
@@ -107,9 +132,9 @@ class _Assembler(Assembler):
 
     def _stop(self, index: Any, incomplete: bool) -> None:
         part = self._open.pop(index, None)
-        if isinstance(part, Arguments):
+        if isinstance(part, StreamedCall):
             if incomplete or part.closed:
-                part.written.void = incomplete
+                part.written.withdrawn = incomplete
                 part.finish(whole=True)
             else:  # a turn that is cut off stops its last block too, so wait for what follows
                 self._stopped = part
@@ -121,14 +146,14 @@ class _Assembler(Assembler):
     def _withdraw(self) -> None:
         """Another model takes over. The calls of the one that declined are not to be answered."""
         for call in self._calls[self._withdrawn :]:
-            call.complete = call.written.void = True
+            call.complete = call.written.withdrawn = True
             if call.written.position:
-                self.withdrawn.append(call.written)
-                self._spoiled = "fallback"  # the only way to stop a write that is in the batch
+                self.retracted.append(call.written)
+                self._defect = _FALLBACK  # the only way to stop a write that is in the batch
         self._withdrawn = len(self._calls)
 
     def _close(self) -> None:
-        kept: list[Written | Block] = []
+        kept: list[WrittenCall | Block] = []
         for part in self.draft.parts:
             if isinstance(part, dict):
                 if id(part) in self._unfinished and (
@@ -148,7 +173,7 @@ def _media(media: Media) -> Block:
         return {"type": "document", "source": source}
     data = base64.b64encode(media.data).decode()
     source = {"type": "base64", "media_type": media.media_type, "data": data}
-    return {"type": "image" if media.media_type in _IMAGES else "document", "source": source}
+    return {"type": "image" if media.media_type in IMAGES else "document", "source": source}
 
 
 def _sendable(block: Block) -> bool:
@@ -174,79 +199,106 @@ def _without_loose_ends(blocks: list[Block]) -> list[Block]:
     return kept
 
 
-class AnthropicMessages(Adapter):
-    """The Messages API, from Anthropic or through a cloud's Anthropic client."""
+class MessagesFormat(Format):
+    """The Messages API."""
 
-    _INPUT = "a message, its content"
-    _ASSEMBLER = _Assembler
-    _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
-    _STRICT = ANTHROPIC
-    _GOES_ON = ("pause_turn", "compaction")
+    name = "AnthropicMessages"
+    takes = "a message, its content"
+    tool_name = re.compile(r"[A-Za-z0-9_-]{1,128}")
+    parameter_name = PARAMETER_NAME
+    strict = ANTHROPIC
+    media = _MEDIA
+    binds_tools = True
+    declined = ("refusal", "schema_enforcement_failed")
+    unfinished = ("pause_turn", "compaction")
+    malformed = (_FALLBACK,)
 
-    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
-        definition: Block = {"name": name, "description": description, "input_schema": schema}
-        return definition | {"strict": True} if strict else definition
+    def define(
+        self, name: str, description: str, schema: Schema, fields: Mapping[str, Any]
+    ) -> list[Block]:
+        return [{"name": name, "description": description, "input_schema": schema, **fields}]
+
+    def assembler(self, settings: StreamSettings) -> Assembler:
+        return _Assembler(settings)
+
+    def usage(self, reported: Any) -> Usage:
+        cached = count(reported, "cache_read_input_tokens")
+        read = cached + count(reported, "input_tokens", "cache_creation_input_tokens")
+        return Usage(read, count(reported, "output_tokens"), cached)
 
     @staticmethod
-    def _is_event(item: Any) -> bool:
+    def is_event(item: Any) -> bool:
         return isinstance(kind := field(item, "type"), str) and kind.startswith(_EVENTS)
 
-    def _read(self, source: Any) -> Draft:
+    def read(self, source: Any) -> Draft:
         content = source if isinstance(source, list | tuple) else field(source, "content")
         if content is None or field(source, "tool_calls"):
             raise KeyError("content blocks")
         if isinstance(content, str):
             content = [{"type": "text", "text": content}]
-        parts: list[Written | Block] = []
+        parts: list[WrittenCall | Block] = []
         withdrawn = 0
         for block in map(plain, content):
             if block["type"] in ("function_call", "response.created"):
                 raise TypeError("it is in OpenAI's format")
             if block["type"] == "fallback":  # the calls of a model that went on to decline
                 for part in parts[withdrawn:]:
-                    if isinstance(part, Written):
-                        part.void = True
+                    if isinstance(part, WrittenCall):
+                        part.withdrawn = True
                 withdrawn = len(parts)
             parts.append(_written(block) if block["type"] == "tool_use" else block)
-        draft = Draft(parts, _cut_off(_stop_reason(source)))
-        draft.doubt_last_call()
-        return draft
+        cut_off = _cut_off(_stop_reason(source))
+        return Draft(parts, cut_off, None, field(source, "usage"), _container(source))
 
-    def _call(self, call: Written, arguments: Any) -> Block:
+    def call(self, call: WrittenCall, arguments: Any) -> Block:
         return {**without_nulls(call.block), "id": call.id, "name": call.name, "input": arguments}
 
-    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+    def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         blocks = list(filter(_sendable, blocks))
-        if draft.cut_off and draft.cut_off not in self._GOES_ON:
+        if draft.cut_off and draft.cut_off not in self.unfinished:
             blocks = _without_loose_ends(blocks)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
-    def _takes(self, media: Media, attached: list[Media]) -> bool:
-        if media.media_type in _IMAGES:
-            return len(media.data) <= _IMAGE_SIZE
-        return (
-            media.media_type.startswith(("application/pdf", "text/")) and not media.data.isspace()
-        )
+    def carries_media(self, result: Result) -> bool:
+        return result.ok  # a result with `is_error` may hold only text
 
-    def _answers(self, answers: list[Answer]) -> list[Block]:
+    def attached(self, block: Block) -> Attached | None:
+        if block.get("type") != "image" or "source" not in block:
+            return None
+        data = field(block["source"], "data")
+        return Attached("image", base64.b64decode(data) if isinstance(data, str) else b"")
+
+    def answers(self, answers: list[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
             block: Block = {"type": "tool_result", "tool_use_id": call.id, "content": text}
             if result.error is not None:
                 block["is_error"] = True
-            # A program on the server that made the call can be given only text.
-            elif result.media and field(call.block.get("caller"), "type") in (None, "direct"):
+            if result.media:
                 block["content"] = [{"type": "text", "text": text}, *map(_media, result.media)]
             if toolset := call.block.get("toolset_name"):
                 block["toolset_name"] = toolset
             blocks.append(block)
         return [{"role": "user", "content": blocks}]
 
-    def _text(self, messages: list[Block]) -> str:
+    def text(self, messages: list[Block]) -> str:
         return "".join(b["text"] for m in messages for b in m["content"] if b["type"] == "text")
 
-    def _request(
-        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    def request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, arguments: Block
     ) -> Callable[[], Any]:
-        api = client.beta if "betas" in request else client
-        return sdk_call(api.messages.create, request, tools, stream, messages=messages)
+        api = client.beta if "betas" in arguments else client
+        return sdk_call(api.messages.create, arguments, tools, stream, messages=messages)
+
+    def unforced(self, arguments: Block) -> Block:
+        choice = arguments.get("tool_choice")
+        if not isinstance(choice, dict) or choice.get("type") not in ("any", "tool"):
+            return arguments
+        return arguments | {"tool_choice": without(choice, "name") | {"type": "auto"}}
+
+    def continued(self, arguments: Block, state: str) -> Block:
+        # Server tools refuse to go on outside their container. One that the application named wins.
+        given = arguments.get("container")
+        if isinstance(given, dict):
+            return arguments | {"container": given | {"id": given.get("id") or state}}
+        return arguments | {"container": given or state}

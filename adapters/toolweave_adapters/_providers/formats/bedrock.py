@@ -1,17 +1,22 @@
 """Amazon Bedrock's Converse and ConverseStream, as boto3 gives and takes them."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from toolweave import Media
 
+from ..._common.arguments import as_object
 from ..._common.definitions import Schema
-from ..adapter import Adapter, Answer
-from ..assembler import Arguments, Assembler, ProviderError, Setting, text_of
-from ..draft import Block, Draft, Written, as_object, plain
+from ..assembler import Assembler, ProviderError, StreamedCall, StreamSettings, text_of
+from ..draft import Draft, WrittenCall
+from ..format import Answer, Format, without
+from ..media import Attached, MediaLimits, fits_claude
+from ..sdk_values import Block, count, field, objects_in, plain
 from ..strict import ANTHROPIC
+from ..turn import Usage
+from .anthropic import PARAMETER_NAME
 
 _NORMAL = ("tool_use", "end_turn", "stop_sequence")
 _EVENTS = frozenset(
@@ -33,19 +38,24 @@ _FORMATS = {
     "text/markdown": ("document", "md"),
     "text/plain": ("document", "txt"),
 }
-# How many of a kind one message may hold, and how many bytes each.
-_CAPS = {"image": (20, 3_750_000), "document": (5, 4_500_000), "video": (1, 18_000_000)}
+_MEDIA = MediaLimits(
+    kinds={media_type: kind for media_type, (kind, _) in _FORMATS.items()},
+    request_bytes=26_000_000,
+    file_bytes={"image": 3_750_000, "document": 4_500_000},
+    files={("image", "document"): 20, ("document",): 5, ("video",): 1},
+    fits=fits_claude,
+)
 
 
 def _cut_off(reason: Any) -> str | None:
     return None if not reason or reason in _NORMAL else str(reason)
 
 
-def _part(block: Block) -> Written | Block:
+def _part(block: Block) -> WrittenCall | Block:
     use = block.get("toolUse")
     if use is None or use.get("type") == "server_tool_use":
         return block
-    return Written(block, use.get("toolUseId"), use.get("name"), use.get("input"))
+    return WrittenCall(block, use.get("toolUseId"), use.get("name"), use.get("input"))
 
 
 def _blank(block: Block) -> bool:
@@ -53,11 +63,11 @@ def _blank(block: Block) -> bool:
 
 
 class _Assembler(Assembler):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._open: dict[Any, Arguments | Block] = {}
+    def __init__(self, settings: StreamSettings) -> None:
+        super().__init__(settings)
+        self._open: dict[Any, StreamedCall | Block] = {}
         self._kinds: dict[Any, str | None] = {}
-        self._stopped: Arguments | None = None
+        self._stopped: StreamedCall | None = None
         self._finished: set[int] = set()
         self._bytes: list[tuple[Block, str, bytearray]] = []
 
@@ -72,6 +82,8 @@ class _Assembler(Assembler):
             self._stop(body.get("contentBlockIndex"))
         elif (body := event.get("messageStop")) is not None:
             self.draft.cut_off = _cut_off(body["stopReason"])
+        elif (body := event.get("metadata")) is not None:
+            self.draft.usage = body.get("usage")
         for name, details in event.items():
             if name.endswith("Exception"):
                 raise ProviderError(details)
@@ -86,7 +98,7 @@ class _Assembler(Assembler):
         elif part is not None:  # a turn that is cut off stops its last block too
             self._stopped = part
 
-    def _start(self, index: Any, block: Block) -> Arguments | Block:
+    def _start(self, index: Any, block: Block) -> StreamedCall | Block:
         self._stop(index)
         self._kinds[index] = next(iter(block), None)
         if self._stopped is not None:
@@ -94,7 +106,7 @@ class _Assembler(Assembler):
             self._stopped = None
         part = _part(block)
         self._open[index] = (
-            self._add_call(part) if isinstance(part, Written) else self._add_block(part)
+            self._add_call(part) if isinstance(part, WrittenCall) else self._add_block(part)
         )
         return self._open[index]
 
@@ -108,7 +120,7 @@ class _Assembler(Assembler):
             header = {"toolUse": delta["toolUse"] | {"input": None}} if kind == "toolUse" else {}
             part = self._start(index, header)
             self._kinds[index] = kind
-        if isinstance(part, Arguments):
+        if isinstance(part, StreamedCall):
             self._add_fragment(part, delta["toolUse"].get("input"))
         elif "text" in delta:
             self._texts.add(part, "text", delta["text"])
@@ -145,9 +157,9 @@ class _Assembler(Assembler):
     def _close(self) -> None:
         for block, key, data in self._bytes:
             block[key] = bytes(data)
-        kept: list[Written | Block] = []
+        kept: list[WrittenCall | Block] = []
         for part in self.draft.parts:
-            if isinstance(part, Written):
+            if isinstance(part, WrittenCall):
                 kept.append(part)
             elif "citations" in part:
                 if not part.get("text", "").strip():
@@ -187,58 +199,67 @@ def _without_loose_ends(blocks: list[Block]) -> list[Block]:
     return kept
 
 
-class BedrockConverse(Adapter):
-    """The Converse API. Pass `tools()` as `toolConfig={"tools": ...}`.
+class ConverseFormat(Format):
+    """The Converse API. `BedrockConverse` explains `error_status`."""
 
-    Attributes:
-        error_status: Mark a failed result with `status`. Amazon documents that field only for
-            Nova and Claude: set this to False for a model that refuses it.
-    """
-
+    name = "BedrockConverse"
+    takes = "a response, its message"
+    parameter_name = PARAMETER_NAME
+    strict = ANTHROPIC
+    media = _MEDIA
+    binds_tools = True
+    declined = ("guardrail_intervened", "content_filtered", "refusal")
+    malformed = ("malformed_tool_use", "malformed_model_output")
     error_status = True
 
-    _INPUT = "a response, its message"
-    _ASSEMBLER = _Assembler
-    _STRICT = ANTHROPIC
-
-    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
+    def define(
+        self, name: str, description: str, schema: Schema, fields: Mapping[str, Any]
+    ) -> list[Block]:
         spec = {"name": name, "description": description or name, "inputSchema": {"json": schema}}
-        return {"toolSpec": spec | {"strict": True} if strict else spec}
+        entries: list[Block] = [{"toolSpec": spec | without(dict(fields), "cachePoint")}]
+        if "cachePoint" in fields:  # an entry of its own, behind the tools that it caches
+            entries.append({"cachePoint": fields["cachePoint"]})
+        return entries
+
+    def assembler(self, settings: StreamSettings) -> Assembler:
+        return _Assembler(settings)
+
+    def usage(self, reported: Any) -> Usage:
+        cached = count(reported, "cacheReadInputTokens")
+        read = cached + count(reported, "inputTokens", "cacheWriteInputTokens")
+        return Usage(read, count(reported, "outputTokens"), cached)
 
     @staticmethod
-    def _is_event(item: Any) -> bool:
+    def is_event(item: Any) -> bool:
         return isinstance(item, dict) and not _EVENTS.isdisjoint(item)
 
-    def _read(self, source: Any) -> Draft:
+    def read(self, source: Any) -> Draft:
         source = plain(source)
         message = source["output"]["message"] if "output" in source else source
         blocks = [plain(block) for block in message["content"]]
         if any("type" in block for block in blocks):
             raise TypeError("its content is in another provider's format")
         parts = [_part(block) for block in blocks if not _blank(block)]
-        draft = Draft(parts, _cut_off(source.get("stopReason")))
-        draft.doubt_last_call()
-        return draft
+        return Draft(parts, _cut_off(source.get("stopReason")), None, source.get("usage"))
 
-    def _call(self, call: Written, arguments: Any) -> Block:
+    def call(self, call: WrittenCall, arguments: Any) -> Block:
         repaired = {"toolUseId": call.id, "name": call.name, "input": arguments}
         return {"toolUse": call.block["toolUse"] | repaired}
 
-    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+    def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         blocks = [block for block in blocks if not _blank(block)]
         if draft.cut_off:
             blocks = _without_loose_ends(blocks)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
-    def _takes(self, media: Media, attached: list[Media]) -> bool:
-        if media.media_type not in _FORMATS:
-            return False
-        kind = _FORMATS[media.media_type][0]
-        count, size = _CAPS[kind]
-        alike = sum(_FORMATS[other.media_type][0] == kind for other in attached)
-        return alike < count and len(media.data) <= size
+    def attached(self, block: Block) -> Attached | None:
+        for kind in ("image", "document", "video"):
+            if source := field(block.get(kind), "source"):
+                data = field(source, "bytes")
+                return Attached(kind, data if isinstance(data, bytes) else b"")
+        return None
 
-    def _answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: list[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
             block: Block = {"toolUseId": call.id, "content": [{"text": text}]}
@@ -250,7 +271,7 @@ class BedrockConverse(Adapter):
             blocks.append({"toolResult": block})
         return [{"role": "user", "content": blocks}]
 
-    def _text(self, messages: list[Block]) -> str:
+    def text(self, messages: list[Block]) -> str:
         return "".join(
             piece.get("text", "")
             for message in messages
@@ -258,14 +279,25 @@ class BedrockConverse(Adapter):
             for piece in block.get("citationsContent", {}).get("content", [block])
         )
 
-    def _user(self, text: str) -> Block:
-        return {"role": "user", "content": [{"text": text}]}
+    def message(self, text: str, *, from_user: bool) -> Block:
+        return {"role": "user" if from_user else "assistant", "content": [{"text": text}]}
 
-    def _request(
-        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    def request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, arguments: Block
     ) -> Callable[[], Any]:
-        config = request.get("toolConfig", {})
-        tools = [*tools, *config.get("tools", ())]
-        extra = {"toolConfig": config | {"tools": tools}} if tools else {}
+        tools = [*tools, *self.own_tools(arguments)]
+        # Converse refuses a history with calls in it unless the request has a tool.
+        if not tools and any("toolUse" in block for block in objects_in(messages)):
+            tools = self.define("no_tools", "Do not call this.", {"type": "object"}, {})
+        extra = {"toolConfig": arguments.get("toolConfig", {}) | {"tools": tools}} if tools else {}
         ask = client.converse_stream if stream else client.converse
-        return partial(ask, **(request | extra | {"messages": messages}))
+        return partial(ask, **(arguments | extra | {"messages": messages}))
+
+    def own_tools(self, arguments: Block) -> list[Any]:
+        return list(arguments.get("toolConfig", {}).get("tools", ()))
+
+    def unforced(self, arguments: Block) -> Block:
+        # The only choice that forces nothing is `auto`, which is the default.
+        if "toolConfig" not in arguments:
+            return arguments
+        return arguments | {"toolConfig": without(arguments["toolConfig"], "toolChoice")}

@@ -2,16 +2,17 @@
 
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from toolweave import Error
-
 from ..._common.definitions import Schema
-from ..adapter import Adapter, Answer, sdk_call
-from ..assembler import Arguments, Assembler, ProviderError, Setting, joined, text_of
-from ..draft import Block, Draft, Written, field, plain
+from ..assembler import Assembler, ProviderError, StreamedCall, StreamSettings, joined, text_of
+from ..draft import FREE_TEXT, Draft, WrittenCall
+from ..format import Answer, Format, sdk_call, without
+from ..sdk_values import Block, count, field, plain
 from ..strict import OPENAI
+from ..turn import Usage
+from . import openai_shared
 
 # Compatible servers pass on their own model's word for a normal end.
 _NORMAL = frozenset(
@@ -27,7 +28,6 @@ _STREAMED_TEXT = frozenset(
     {"content", "refusal", "reasoning", "reasoning_content", "reasoning_text"}
 )
 _NO_REASON = "the stream ended without a finish_reason"
-_FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
 
 
 def _cut_off(reason: Any, message: Block) -> str | None:
@@ -36,28 +36,28 @@ def _cut_off(reason: Any, message: Block) -> str | None:
     return None if not reason or reason.lower() in _NORMAL else str(reason)
 
 
-def _written(source: Any) -> Written:
+def _written(source: Any) -> WrittenCall:
     entry = source if type(source) is dict else plain(source)
     if entry.get("type") == "custom":
         name = entry["custom"].get("name")
-        return Written(entry, entry.get("id"), name, None, refusal=_FREE_TEXT)
+        return WrittenCall(entry, entry.get("id"), name, None, refusal=FREE_TEXT)
     function = entry.get("function") or {}
-    return Written(entry, entry.get("id"), function.get("name"), function.get("arguments"))
+    return WrittenCall(entry, entry.get("id"), function.get("name"), function.get("arguments"))
 
 
 class _Assembler(Assembler):
     """Neither `index` nor `id` marks a new call on every server, so the name decides too."""
 
-    def __init__(self, setting: Setting, require_finish_reason: bool) -> None:
-        super().__init__(setting)
+    def __init__(self, settings: StreamSettings, require_finish_reason: bool) -> None:
+        super().__init__(settings)
         self.draft.cut_off = _NO_REASON
         self._require_finish_reason = require_finish_reason
         self._head: Block = {}
         self.draft.head = self._head
-        self._by_index: dict[Any, Arguments] = {}
-        self._by_id: dict[str, Arguments] = {}
+        self._by_index: dict[Any, StreamedCall] = {}
+        self._by_id: dict[str, StreamedCall] = {}
         self._finished = 0
-        self._repeats: set[Written] = set()
+        self._repeats: set[WrittenCall] = set()
         self._details: dict[Any, Block] = {}
         self._thoughts: list[Block] = []
         self._thinking: list[Block] = []
@@ -67,7 +67,9 @@ class _Assembler(Assembler):
             raise ProviderError(error)
         text = None
         # The SDK's `stream()` helper wraps each chunk, and adds events that have no choices.
-        for choice in field(field(event, "chunk") or event, "choices") or ():
+        chunk = field(event, "chunk") or event
+        self.draft.usage = field(chunk, "usage") or self.draft.usage
+        for choice in field(chunk, "choices") or ():
             if field(choice, "index"):
                 continue
             if error := field(choice, "error"):
@@ -84,7 +86,7 @@ class _Assembler(Assembler):
     def _finish(self, reason: str) -> None:
         self.draft.cut_off = _cut_off(reason, self._head)
         # Some servers send a second, normal reason with the usage.
-        self._spoiled = self._spoiled or self.draft.cut_off
+        self._defect = self._defect or self.draft.cut_off
 
     def _merge(self, key: str, value: Any) -> None:
         head = self._head
@@ -142,7 +144,7 @@ class _Assembler(Assembler):
         self._add_fragment(call, fragment)
         self._complete()
 
-    def _continued(self, index: Any, id: str, name: str, fragment: str) -> Arguments | None:
+    def _continued(self, index: Any, id: str, name: str, fragment: str) -> StreamedCall | None:
         """The call that a delta belongs to, or None if it begins one."""
         call = self._by_index.get(index) if index is not None else None
         if call is None:
@@ -159,13 +161,13 @@ class _Assembler(Assembler):
         if call.begun:  # the name may come with every fragment
             same = name == current.name and (not id or not current.id or id == current.id)
             return call if same or (name == current.name and fragment[:1] not in "{") else None
-        both_known = None not in (self._parameters(current.name), self._parameters(name))
+        both_known = None not in (self._parameter_count(current.name), self._parameter_count(name))
         apart = both_known and name != current.name
-        return None if apart and self._parameters(current.name + name) is None else call
+        return None if apart and self._parameter_count(current.name + name) is None else call
 
-    def _begin(self, entry: Block, id: str, name: str) -> Arguments:
+    def _begin(self, entry: Block, id: str, name: str) -> StreamedCall:
         before = self._by_index.get(entry.get("index"))
-        call = self._add_call(Written(dict(entry), id, name, None))
+        call = self._add_call(WrittenCall(dict(entry), id, name, None))
         if (
             before
             and before.closed
@@ -178,11 +180,11 @@ class _Assembler(Assembler):
             self._by_id[id] = call
         return call
 
-    def _amend(self, call: Arguments, entry: Block, id: str, name: str) -> None:
+    def _amend(self, call: StreamedCall, entry: Block, id: str, name: str) -> None:
         written = call.written
         written.id = written.id or id
         if name and (not written.name or not call.begun) and len(written.name) < 1000:
-            repeated = self._parameters(name) is not None and name.startswith(written.name)
+            repeated = self._parameter_count(name) is not None and name.startswith(written.name)
             written.name = name if repeated else written.name + name
         if extra := entry.get("extra_content"):
             written.block["extra_content"] = extra
@@ -194,7 +196,7 @@ class _Assembler(Assembler):
             call.finish(whole=True)
             self._finished += 1
 
-    def _ready(self, call: Arguments) -> bool:
+    def _ready(self, call: StreamedCall) -> bool:
         written = call.written
         if not written.name or (call.begun and not call.closed):
             return False
@@ -202,7 +204,7 @@ class _Assembler(Assembler):
             return True
         # `{}`, or nothing at all, may stand in for arguments that are yet to come.
         followed = call is not self._calls[-1]
-        if self._parameters(written.name) == 0:
+        if self._parameter_count(written.name) == 0:
             return call.closed or (followed and written not in self._repeats)
         return call.closed and followed and not call.rest
 
@@ -226,7 +228,7 @@ class _Assembler(Assembler):
         """Whether what has arrived could be all of a turn."""
         if not self._calls:
             return bool(self._head.get("content"))
-        return all(c.closed or self._parameters(c.written.name) == 0 for c in self._waiting)
+        return all(c.closed or self._parameter_count(c.written.name) == 0 for c in self._waiting)
 
 
 def _signed(pieces: list[Block]) -> list[Block]:
@@ -252,36 +254,44 @@ def _content_text(content: Any) -> str:
     return text_of(content or "")
 
 
-class OpenAIChat(Adapter):
-    """Chat Completions, from OpenAI or a compatible server: vLLM, Ollama, Mistral, Groq.
+class ChatFormat(Format):
+    """Chat Completions. `OpenAIChat` explains `require_finish_reason`."""
 
-    Attributes:
-        require_finish_reason: A stream that ends without one counts as cut off. Set this to False
-            for a server that never sends one: a cut between two calls will then go unseen.
-    """
-
+    name = "OpenAIChat"
+    takes = "a chat completion, its message"
+    max_tools = 128
+    max_description = 1024
+    strict = OPENAI
+    arguments_type = str
+    declined = ("refusal", "content_filter")
     require_finish_reason = True
 
-    _INPUT = "a chat completion, its message"
-    _STRICT = OPENAI
-    _ARGUMENTS = str
-
-    def _assembler(self, setting: Setting) -> Assembler:
-        return _Assembler(setting, self.require_finish_reason)
-
-    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
+    def define(
+        self, name: str, description: str, schema: Schema, fields: Mapping[str, Any]
+    ) -> list[Block]:
         function: Block = {"name": name, "description": description, "parameters": schema}
-        return {"type": "function", "function": function | {"strict": True} if strict else function}
+        entry: Block = {"type": "function", "function": function}
+        # Gateways such as OpenRouter and LiteLLM read their own fields beside `function`.
+        for key, value in fields.items():
+            (function if key == "strict" else entry)[key] = value
+        return [entry]
+
+    def assembler(self, settings: StreamSettings) -> Assembler:
+        return _Assembler(settings, self.require_finish_reason)
+
+    def usage(self, reported: Any) -> Usage:
+        cached = count(field(reported, "prompt_tokens_details"), "cached_tokens")
+        return Usage(count(reported, "prompt_tokens"), count(reported, "completion_tokens"), cached)
 
     @staticmethod
-    def _is_event(item: Any) -> bool:
+    def is_event(item: Any) -> bool:
         choices = field(field(item, "chunk") or item, "choices")
         return isinstance(choices, list) and not any(field(one, "message") for one in choices)
 
-    def _read(self, source: Any) -> Draft:
-        reason = None
+    def read(self, source: Any) -> Draft:
+        reason = usage = None
         if choices := field(source, "choices"):
-            source = choices[0]
+            source, usage = choices[0], field(source, "usage")
         if message := field(source, "message"):  # a choice, or a response of Ollama's own API
             reason = field(source, "finish_reason") or field(source, "done_reason")
         message = plain(message or source)
@@ -290,11 +300,9 @@ class OpenAIChat(Adapter):
             _require_assistant(message)
             legacy = message.get("function_call")
             entries = [{"function": legacy}] if legacy and legacy.get("name") else ()
-        draft = Draft([*map(_written, entries)], _cut_off(reason, message), message)
-        draft.doubt_last_call()
-        return draft
+        return Draft([*map(_written, entries)], _cut_off(reason, message), message, usage)
 
-    def _call(self, call: Written, arguments: Any) -> Block:
+    def call(self, call: WrittenCall, arguments: Any) -> Block:
         block = call.block
         if block.get("type") == "custom":
             return {"id": call.id, "type": "custom", "custom": block["custom"]}
@@ -304,7 +312,7 @@ class OpenAIChat(Adapter):
             return {key: v for key, v in entry.items() if v and key not in ("index", "custom")}
         return entry
 
-    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+    def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         head = draft.head or {}
         message: Block = {"role": "assistant", "content": None}
         for key, value in head.items():
@@ -320,16 +328,24 @@ class OpenAIChat(Adapter):
             message["content"] = message["refusal"]  # without calls, content is required
         return [message]
 
-    def _answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: list[Answer]) -> list[Block]:
         return [{"role": "tool", "tool_call_id": c.id, "content": text} for c, text, _ in answers]
 
-    def _text(self, messages: list[Block]) -> str:
+    def text(self, messages: list[Block]) -> str:
         return "".join(_content_text(message["content"]) for message in messages)
 
-    def _request(
-        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    def request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, arguments: Block
     ) -> Callable[[], Any]:
-        return sdk_call(client.chat.completions.create, request, tools, stream, messages=messages)
+        # OpenAI counts a stream's tokens only if asked. Mistral refuses fields that it lacks.
+        if stream and "mistral" not in str(getattr(client, "base_url", "")):
+            arguments = {"stream_options": {"include_usage": True}} | arguments
+        if arguments.get("stream_options") is None:
+            arguments = without(arguments, "stream_options")
+        return sdk_call(client.chat.completions.create, arguments, tools, stream, messages=messages)
+
+    def unforced(self, arguments: Block) -> Block:
+        return openai_shared.unforced(arguments)
 
 
 def _require_assistant(message: Block) -> None:

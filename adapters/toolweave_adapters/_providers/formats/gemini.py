@@ -7,7 +7,7 @@ import base64
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,30 @@ from toolweave import Error, Media
 from toolweave.lowlevel import loads
 
 from ..._common.definitions import Schema
-from ..adapter import Adapter, Answer
-from ..assembler import Arguments, Assembler, ProviderError, Setting, Texts, text_of
-from ..draft import ENDED_EARLY, Block, Draft, Written, field, plain
+from ..assembler import (
+    Assembler,
+    GrowingTexts,
+    ProviderError,
+    StreamedCall,
+    StreamSettings,
+    text_of,
+)
+from ..draft import ENDED_EARLY, Draft, WrittenCall
+from ..format import Answer, Format, without
+from ..media import Attached, MediaLimits
+from ..sdk_values import Block, count, field, plain
+from ..turn import Usage
 
-_MEDIA = ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
+_MEDIA = MediaLimits(
+    kinds={
+        **dict.fromkeys(["image/png", "image/jpeg", "image/webp"], "image"),
+        **dict.fromkeys(["application/pdf", "text/plain"], "document"),
+    },
+    request_bytes=100_000_000,
+    file_bytes={"image": 7_000_000},  # on Vertex AI
+    files={("image",): 900},
+)
+_NO_CANDIDATES = "the response has no candidates"
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])((?:(?!\3)[^\\]|\\.)*)\3\]""")
 _LONG_NUMBER = re.compile(r"[0-9][0-9]{15}")
 
@@ -47,35 +66,41 @@ def _blocked(response: Any) -> str | None:
     return _word(_camel(feedback or {}).get("blockReason"))
 
 
+def _usage(response: Any) -> Any:
+    return field(response, "usageMetadata") or field(response, "usage_metadata")
+
+
 def _word(reason: Any) -> str | None:
     return str(getattr(reason, "value", reason)) if reason else None
 
 
-def _written(part: Block, response: Any) -> Written:
+def _written(part: Block, response: Any) -> WrittenCall:
     call = plain(part["functionCall"])
     # Vertex AI, whose responses alone have a `createTime`, has refused ids where it gave none.
     if not call.get("id") and (field(response, "createTime") or field(response, "create_time")):
         part = part | {"functionCall": _PAIRED_BY_ORDER}
-    return Written(part, call.get("id"), call.get("name"), call.get("args"))
+    return WrittenCall(part, call.get("id"), call.get("name"), call.get("args"))
 
 
-def _named(call: Written) -> Block:
+def _named(call: WrittenCall) -> Block:
     if call.block["functionCall"] == _PAIRED_BY_ORDER:
         return {"name": call.name}
     return {"id": call.id, "name": call.name}
 
 
 class _Assembler(Assembler):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._partial: Arguments | None = None
-        self._pieces = Texts(self._spend)
+    def __init__(self, settings: StreamSettings) -> None:
+        super().__init__(settings)
+        self._partial: StreamedCall | None = None
+        self._pieces = GrowingTexts(self._spend)
         self._growing: dict[str, Block] = {}
         self._slots: list[tuple[Any, Any, Block]] = []
 
     def feed(self, event: Any) -> str | None:
         if error := field(event, "error"):
             raise ProviderError(error)
+        if usage := _usage(event):
+            self.draft.usage = _camel(usage)
         if (candidate := _candidate(event)) is None:
             self.draft.cut_off = _blocked(event) or self.draft.cut_off
             return None
@@ -91,7 +116,7 @@ class _Assembler(Assembler):
         reason = _word(candidate.get("finishReason"))
         if reason and reason != "FINISH_REASON_UNSPECIFIED":
             self.draft.cut_off = None if reason == "STOP" else reason
-            self._spoiled = self._spoiled or self.draft.cut_off
+            self._defect = self._defect or self.draft.cut_off
         return said
 
     def _text(self, part: Block) -> None:
@@ -122,7 +147,7 @@ class _Assembler(Assembler):
         if not call.get("willContinue"):
             self._end(whole=True)
 
-    def _place(self, written: Written, source: Any) -> None:
+    def _place(self, written: WrittenCall, source: Any) -> None:
         piece = _camel(source)
         path = text_of(piece["jsonPath"])
         if (string := self._growing.pop(path, None)) is None:
@@ -150,7 +175,7 @@ class _Assembler(Assembler):
     def _close(self) -> None:
         if self._partial is not None:
             self._end(whole=False)
-            self._spoiled = self._spoiled or ENDED_EARLY
+            self._defect = self._defect or ENDED_EARLY
 
 
 def _slot(root: Any, path: str) -> tuple[Any, Any]:
@@ -188,31 +213,51 @@ def _media(media: Media) -> Block:
     return {"inlineData": {"mimeType": media.media_type, "data": data}}
 
 
-class GeminiContent(Adapter):
-    """`generateContent`. `turn.messages` are contents. Gemini has no `strict` for a tool."""
+class GenerateContentFormat(Format):
+    """`generateContent`, in which a history is a list of contents."""
 
-    _INPUT = "a response, its candidate or content"
-    _ASSEMBLER = _Assembler
+    name = "GeminiContent"
+    takes = "a response, its candidate or content"
     # Gemini takes `.` and `:` too, but in a reference they would end the tool's name.
-    _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
-    _QUOTED = True
+    tool_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
+    media = _MEDIA
+    calls_arrive_whole = True
+    parses_results = True
+    declined = ("SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII")
+    malformed = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", _NO_CANDIDATES)
 
-    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
-        return {"name": name, "description": description, "parametersJsonSchema": schema}
+    def define(
+        self, name: str, description: str, schema: Schema, fields: Mapping[str, Any]
+    ) -> list[Block]:
+        declaration = {"name": name, "description": description, "parametersJsonSchema": schema}
+        return [{**declaration, **fields}]
 
-    def _group(self, definitions: list[Block]) -> list[Block]:
+    def assembler(self, settings: StreamSettings) -> Assembler:
+        return _Assembler(settings)
+
+    def usage(self, reported: Any) -> Usage:
+        return Usage(
+            count(reported, "promptTokenCount", "toolUsePromptTokenCount"),
+            count(reported, "candidatesTokenCount", "thoughtsTokenCount"),
+            count(reported, "cachedContentTokenCount"),
+        )
+
+    def group(self, definitions: list[Block]) -> list[Block]:
         return [{"functionDeclarations": definitions}] if definitions else []
 
     @staticmethod
-    def _is_event(item: Any) -> bool:
+    def is_event(item: Any) -> bool:
         keys = ("candidates", "promptFeedback", "prompt_feedback", "usageMetadata")
         return any(field(item, key) is not None for key in keys)
 
-    def _read(self, source: Any) -> Draft:
+    def read(self, source: Any) -> Draft:
+        usage = _camel(_usage(source) or {})
         if reason := _blocked(source):
-            return Draft([], reason)
+            return Draft([], reason, usage=usage)
         found = _candidate(source) or _camel(source)
         if not found.keys() & {"content", "parts", "finishReason"}:
+            if found.keys() & {"candidates", "usageMetadata", "modelVersion", "responseId"}:
+                return Draft([], _NO_CANDIDATES, usage=usage)
             raise KeyError("candidates")
         reason = _word(found.get("finishReason"))
         content = plain(found.get("content", found))
@@ -220,19 +265,21 @@ class GeminiContent(Adapter):
         return Draft(
             [_written(part, source) if "functionCall" in part else part for part in parts],
             None if reason == "STOP" else reason,
+            usage=usage,
         )
 
-    def _call(self, call: Written, arguments: Any) -> Block:
+    def call(self, call: WrittenCall, arguments: Any) -> Block:
         return {**call.block, "functionCall": _named(call) | {"args": arguments}}
 
-    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+    def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         parts = [part for part in blocks if part.get("text") or part.keys() - {"text", "thought"}]
         return [{"role": "model", "parts": parts}] if parts else []
 
-    def _takes(self, media: Media, attached: list[Media]) -> bool:
-        return media.media_type in _MEDIA
+    def attached(self, block: Block) -> Attached | None:
+        media_type = block.get("mimeType") or block.get("mime_type")
+        return Attached("image") if str(media_type).startswith("image/") else None
 
-    def _answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: list[Answer]) -> list[Block]:
         parts = []
         for call, text, result in answers:
             # Untrusted content stays text, since parsing would undo its escapes.
@@ -244,23 +291,43 @@ class GeminiContent(Adapter):
             parts.append({"functionResponse": response})
         return [{"role": "user", "parts": parts}]
 
-    def _text(self, messages: list[Block]) -> str:
+    def text(self, messages: list[Block]) -> str:
         parts = (part for message in messages for part in message["parts"])
         return "".join(part.get("text", "") for part in parts if not part.get("thought"))
 
-    def _user(self, text: str) -> Block:
-        return {"role": "user", "parts": [{"text": text}]}
+    def message(self, text: str, *, from_user: bool) -> Block:
+        return {"role": "user" if from_user else "model", "parts": [{"text": text}]}
 
-    def _request(
-        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    def request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, arguments: Block
     ) -> Callable[[], Any]:
-        config = request.get("config") or {}
-        if not isinstance(config, dict):
-            config = {key: value for key, value in config if value is not None}
-        tools = [*tools, *(config.get("tools") or ())]
-        config = config | {"tools": tools or None, "automatic_function_calling": {"disable": True}}
+        tools = [*tools, *self.own_tools(arguments)]
+        ours = {"tools": tools or None, "automatic_function_calling": {"disable": True}}
         ask = client.models.generate_content_stream if stream else client.models.generate_content
-        return partial(ask, **(request | {"contents": messages, "config": config}))
+        config = _config(arguments) | ours
+        return partial(ask, **(arguments | {"contents": messages, "config": config}))
+
+    def own_tools(self, arguments: Block) -> list[Any]:
+        return list(_config(arguments).get("tools") or ())
+
+    def unforced(self, arguments: Block) -> Block:
+        config = _config(arguments)
+        key = "toolConfig" if "toolConfig" in config else "tool_config"
+        tool_config = _camel(config.get(key) or {})
+        calling = _camel(tool_config.get("functionCallingConfig", {}))
+        if str(_word(calling.get("mode"))).upper() != "ANY":
+            return arguments
+        calling = without(calling, "allowedFunctionNames") | {"mode": "AUTO"}
+        tool_config["functionCallingConfig"] = calling
+        return arguments | {"config": config | {key: tool_config}}
+
+
+def _config(arguments: Block) -> Block:
+    """A request's `config` as a dict. What is inside stays as it is: it may not be JSON."""
+    config = arguments.get("config") or {}
+    if isinstance(config, dict):
+        return config
+    return {key: value for key, value in config if value is not None}
 
 
 def _parsed(text: str) -> Any:

@@ -2,38 +2,58 @@
 
 import base64
 import mimetypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import ceil
 from typing import Any
 
-from toolweave import Error, Media
+from toolweave import Media
 
 from ..._common.definitions import Schema
-from ..adapter import Adapter, Answer, sdk_call
-from ..assembler import Arguments, Assembler, ProviderError, Setting, text_of
-from ..draft import INCOMPLETE, Block, Draft, Written, field, plain, without_nulls
+from ..assembler import Assembler, ProviderError, StreamedCall, StreamSettings, text_of
+from ..draft import FREE_TEXT, INCOMPLETE, Draft, WrittenCall
+from ..format import Answer, Format, sdk_call, without
+from ..media import IMAGES, Attached, MediaLimits
+from ..sdk_values import Block, count, field, plain, without_nulls
 from ..strict import OPENAI
+from ..turn import Usage
+from . import openai_shared
 
 _CALLS = ("function_call", "custom_tool_call")
+# Built-in tools that the application runs, unless the same output holds their results.
+_APPLICATION_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
+_AUDIO = ("audio/wav", "audio/mpeg", "audio/mp4", "audio/webm", "audio/ogg")
+_MEDIA = MediaLimits(
+    kinds={
+        **dict.fromkeys(IMAGES, "image"),
+        **dict.fromkeys(_AUDIO, "audio"),
+        **dict.fromkeys(["application/pdf", "text/"], "document"),
+    },
+    request_bytes=50_000_000,
+    files={("image",): 1500},
+    fits=lambda width, height, _: ceil(width / 32) * ceil(height / 32) <= 30_000,
+)
 
 
 def _item(source: Any) -> Block:
     item = without_nulls(plain(source))
     if "async_" in item:  # what a plain `model_dump()` makes of it
         item["async"] = item.pop("async_")
-    item.pop("parsed_arguments", None)
+    for name in ("parsed_arguments", "created_by"):  # an output has them, and an input may not
+        item.pop(name, None)
+    if item["type"] == "message" and isinstance(content := item.get("content"), list):
+        item["content"] = [without(plain(part), "parsed") for part in content]  # an SDK adds it
     if item["type"] in ("tool_use", "message_start"):
         raise TypeError("it is in Anthropic's format")
     return item
 
 
-def _written(item: Block) -> Written:
+def _written(item: Block) -> WrittenCall:
     # The namespace is left out of the name: it holds tools that the host itself put in it.
-    written = Written(item, item.get("call_id"), item.get("name"), item.get("arguments"))
+    written = WrittenCall(item, item.get("call_id"), item.get("name"), item.get("arguments"))
+    written.from_program = field(item.get("caller"), "type") == "program"
     if item["type"] == "custom_tool_call":
-        written.refusal = _FREE_TEXT
+        written.refusal = FREE_TEXT
     elif item.get("status") == "incomplete":
         written.refusal = INCOMPLETE
     return written
@@ -46,10 +66,10 @@ def _cut_off(status: Any, response: Any) -> str | None:
     return str(reason or field(field(response, "error"), "message") or status)
 
 
-def _flaw(parts: list[Written | Block]) -> str | None:
+def _flaw(parts: list[WrittenCall | Block]) -> str | None:
     """What the items themselves say is wrong with a turn."""
     for part in parts:
-        item = part.block if isinstance(part, Written) else part
+        item = part.block if isinstance(part, WrittenCall) else part
         if item.get("status") == "incomplete" and item.get("type") in (*_CALLS, "message"):
             return "incomplete"
         content = item.get("content") if item.get("type") == "message" else None
@@ -59,9 +79,9 @@ def _flaw(parts: list[Written | Block]) -> str | None:
 
 
 class _Assembler(Assembler):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._open: dict[Any, Arguments | Block] = {}
+    def __init__(self, settings: StreamSettings) -> None:
+        super().__init__(settings)
+        self._open: dict[Any, StreamedCall | Block] = {}
         self._abandoned: list[Block] = []
         self._said: dict[int, Block] = {}
         self._done: set[Any] = set()
@@ -69,7 +89,7 @@ class _Assembler(Assembler):
     def feed(self, event: Any) -> str | None:
         kind, index = field(event, "type"), field(event, "output_index")
         if kind == "response.function_call_arguments.delta":
-            if isinstance(call := self._open.get(index), Arguments):
+            if isinstance(call := self._open.get(index), StreamedCall):
                 self._add_fragment(call, field(event, "delta"))
         elif kind in ("response.output_text.delta", "response.refusal.delta"):
             text = text_of(field(event, "delta"))
@@ -113,6 +133,7 @@ class _Assembler(Assembler):
             part.finish(whole=True)
         written.block, written.id, written.name = final.block, final.id, final.name
         written.refusal = final.refusal or written.refusal
+        written.from_program = final.from_program
 
     def _finish(self, status: str, response: Any) -> None:
         # Some servers leave out an item's own events, and have it only here.
@@ -124,6 +145,7 @@ class _Assembler(Assembler):
         if status == "completed":
             status = field(response, "status")
         self.draft.cut_off = _cut_off(status, response)
+        self.draft.usage, self.draft.state = field(response, "usage"), field(response, "id")
 
     def _close(self) -> None:
         dropped = set()
@@ -136,50 +158,73 @@ class _Assembler(Assembler):
                 else:
                     dropped.add(id(item))
         self.draft.parts[:] = [part for part in self.draft.parts if id(part) not in dropped]
-        self._spoiled = _flaw(self.draft.parts)
+        self._defect = _flaw(self.draft.parts)
 
 
 def _media(media: Media) -> Block:
     url = f"data:{media.media_type};base64,{base64.b64encode(media.data).decode()}"
-    if media.media_type in _IMAGES:
+    if media.media_type in IMAGES:
         return {"type": "input_image", "image_url": url}
-    if media.media_type.startswith("audio/"):
+    if media.media_type in _AUDIO:
         return {"type": "input_audio", "audio_url": url}
     name = media.name or f"file{mimetypes.guess_extension(media.media_type) or '.txt'}"
     return {"type": "input_file", "filename": name, "file_data": url}
 
 
-class OpenAIResponses(Adapter):
-    """The Responses API. `turn.messages` are input items: the output, then the results."""
+def _needs_application(item: Block) -> bool:
+    return (
+        item.get("type") in (*_APPLICATION_CALLS, "mcp_approval_request")
+        or item.get("execution") == "client"
+    )
 
-    _INPUT = "a response, its output list"
-    _ASSEMBLER = _Assembler
-    _STRICT = OPENAI
-    _ARGUMENTS = str
 
-    def _define(self, name: str, description: str, schema: Schema, strict: bool) -> Block:
+class ResponsesFormat(Format):
+    """The Responses API, in which a history is a list of items."""
+
+    name = "OpenAIResponses"
+    takes = "a response, its output list"
+    strict = OPENAI
+    media = _MEDIA
+    arguments_type = str
+    declined = ("refusal", "content_filter")
+
+    def define(
+        self, name: str, description: str, schema: Schema, fields: Mapping[str, Any]
+    ) -> list[Block]:
         # Left unsaid, `strict` would be tried on a schema that was not made for it.
         function = {"name": name, "description": description, "parameters": schema}
-        return {"type": "function", **function, "strict": strict}
+        return [{"type": "function", **function, "strict": False, **fields}]
+
+    def assembler(self, settings: StreamSettings) -> Assembler:
+        return _Assembler(settings)
+
+    def usage(self, reported: Any) -> Usage:
+        cached = count(field(reported, "input_tokens_details"), "cached_tokens")
+        return Usage(count(reported, "input_tokens"), count(reported, "output_tokens"), cached)
+
+    def unanswered(self, messages: list[Block]) -> tuple[Block, ...]:
+        if not (asking := list(filter(_needs_application, messages))):
+            return ()
+        answered = [one.get("call_id") for one in messages if str(one["type"]).endswith("_output")]
+        return tuple(one for one in asking if not (id := one.get("call_id")) or id not in answered)
 
     @staticmethod
-    def _is_event(item: Any) -> bool:
+    def is_event(item: Any) -> bool:
         kind = field(item, "type")
         return isinstance(kind, str) and (kind.startswith("response.") or kind == "error")
 
-    def _read(self, source: Any) -> Draft:
-        cut_off = None
+    def read(self, source: Any) -> Draft:
+        cut_off = usage = id = None
         if not isinstance(source, list | tuple):
+            usage, id = field(source, "usage"), field(source, "id")
             cut_off = _cut_off(field(source, "status"), source)
             if (source := field(source, "output")) is None:
                 raise KeyError("output")
         items = map(_item, source)
         parts = [_written(item) if item["type"] in _CALLS else item for item in items]
-        draft = Draft(parts, cut_off or _flaw(parts))
-        draft.doubt_last_call()
-        return draft
+        return Draft(parts, cut_off or _flaw(parts), None, usage, id)
 
-    def _call(self, call: Written, arguments: Any) -> Block:
+    def call(self, call: WrittenCall, arguments: Any) -> Block:
         item = {**call.block, "call_id": call.id, "name": call.name}
         if item["type"] == "function_call":
             item["arguments"] = arguments
@@ -187,7 +232,7 @@ class OpenAIResponses(Adapter):
             item["status"] = "incomplete"
         return item
 
-    def _assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
+    def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         # The API refuses reasoning without the item that it led to, and two items with one id.
         while blocks and blocks[-1].get("type") == "reasoning":
             blocks.pop()
@@ -199,10 +244,10 @@ class OpenAIResponses(Adapter):
                 ids.add(id)
         return blocks
 
-    def _takes(self, media: Media, attached: list[Media]) -> bool:
-        return media.media_type.startswith((*_IMAGES, "application/pdf", "text/", "audio/"))
+    def attached(self, block: Block) -> Attached | None:
+        return Attached("image") if block.get("type") == "input_image" else None
 
-    def _answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: list[Answer]) -> list[Block]:
         items = []
         for call, text, result in answers:
             item = {"type": f"{call.block['type']}_output", "call_id": call.id, "output": text}
@@ -213,11 +258,31 @@ class OpenAIResponses(Adapter):
             items.append(item)
         return items
 
-    def _text(self, messages: list[Block]) -> str:
-        said = (part for item in messages if item["type"] == "message" for part in item["content"])
+    def text(self, messages: list[Block]) -> str:
+        spoken = [item for item in messages if item["type"] == "message"]
+        final = [item for item in spoken if item.get("phase") != "commentary"] or spoken
+        said = (part for item in final for part in item["content"])
         return "".join(part.get("text") or part.get("refusal") or "" for part in said)
 
-    def _request(
-        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, request: Block
+    def request(
+        self, client: Any, messages: list[Any], tools: list[Block], stream: bool, arguments: Block
     ) -> Callable[[], Any]:
-        return sdk_call(client.responses.create, request, tools, stream, input=messages)
+        return sdk_call(client.responses.create, arguments, tools, stream, input=messages)
+
+    def unforced(self, arguments: Block) -> Block:
+        return openai_shared.unforced(arguments)
+
+    def continued(self, arguments: Block, state: str) -> Block:
+        return arguments | {"previous_response_id": state} if _chained(arguments) else arguments
+
+    def stores_history(self, arguments: Block) -> bool:
+        return bool(arguments.get("conversation")) or _chained(arguments)
+
+
+def _chained(arguments: Block) -> bool:
+    """Whether each request is to name the response before it. None begins such a chain."""
+    return (
+        "previous_response_id" in arguments
+        and arguments.get("store") is not False
+        and not arguments.get("conversation")
+    )

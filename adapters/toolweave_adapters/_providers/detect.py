@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from ..adapter import Adapter
-from .anthropic import AnthropicMessages
-from .bedrock import BedrockConverse
-from .chat import OpenAIChat
-from .gemini import GeminiContent
-from .responses import OpenAIResponses
+from .adapter import Adapter
+from .adapters import (
+    AnthropicMessages,
+    BedrockConverse,
+    GeminiContent,
+    OpenAIChat,
+    OpenAIResponses,
+)
 
 FORMATS: dict[str, type[Adapter]] = {
     "openai-chat": OpenAIChat,
@@ -22,7 +24,9 @@ def detect(saved: Any) -> type[Adapter] | None:
     """The adapter for a response, a message or a list of events parsed from JSON, if any."""
     if isinstance(saved, list):
         for adapter in FORMATS.values():
-            if any(isinstance(item, dict) and adapter._is_event(item) for item in saved[:3]):
+            if any(
+                isinstance(item, dict) and adapter.format_class.is_event(item) for item in saved[:3]
+            ):
                 return adapter
         kinds = [item.get("type") for item in saved if isinstance(item, dict)]
         if "tool_use" in kinds:

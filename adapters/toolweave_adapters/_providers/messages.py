@@ -1,0 +1,184 @@
+"""The messages of one turn: the assistant's own, made safe to send back, and the answers to it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from toolweave import Error, Result
+
+from .._common import run_batch
+from .._common.arguments import as_object, as_text
+from .._common.read_result import ClippedValues
+from .._common.render import render, render_all
+from .draft import Draft, WrittenCall
+from .format import Answer, Format
+from .media import HistoryLoad, MediaBudget
+from .numbering import explain
+from .sdk_values import Block
+from .settings import Settings
+
+History = Sequence[Any] | HistoryLoad | None
+"""The messages before a turn, their measure, or None if the application did not show them."""
+
+# A program has no context window to protect, but Responses takes no longer output than this.
+_PROGRAM_RESULT_SIZE = 10_000_000
+
+
+def assistant_messages(
+    format: Format, draft: Draft, count: int, results: Sequence[Result] = ()
+) -> list[Block]:
+    """The assistant's turn, with those of its calls that are among the first `count`.
+
+    Args:
+        results: The results of those calls, if they are in. They only save work.
+    """
+    blocks: list[Block] = []
+    as_string = format.arguments_type is str
+    for part in draft.parts:
+        if not isinstance(part, WrittenCall):
+            blocks.append(part)
+        elif (0 < part.position <= count and not part.withdrawn) or _left_open(part, draft):
+            arguments = part.arguments
+            # Arguments that a call succeeded on are known to parse, and need no second look.
+            ran = 0 < part.position <= len(results) and results[part.position - 1].error is None
+            if not as_string:
+                arguments = arguments if ran and type(arguments) is dict else as_object(arguments)
+            elif not (ran and type(arguments) is str and arguments[:1] == "{"):
+                arguments = as_text(arguments)
+            blocks.append(format.call(part, arguments))
+    return format.assistant(draft, blocks)
+
+
+def unanswered(
+    format: Format, draft: Draft, calls: list[WrittenCall], assistant: list[Block]
+) -> tuple[Block, ...]:
+    """What only the application can answer: `calls` of its own tools, and built-in items."""
+    items = format.unanswered(assistant)
+    if calls:
+        wanted = as_text if format.arguments_type is str else as_object
+        left = (format.call(one, wanted(one.arguments)) for one in calls if _left_open(one, draft))
+        items = *left, *items
+    return items
+
+
+def _left_open(call: WrittenCall, draft: Draft) -> bool:
+    """Whether the call stays in the history for the application to answer."""
+    return call.for_application and not call.withdrawn and draft.cut_off is None
+
+
+def answer_messages(
+    settings: Settings,
+    calls: list[WrittenCall],
+    refusals: dict[int, Error],
+    results: list[Result],
+    caller: Any,
+    history: History,
+) -> list[Block]:
+    """The messages that give each of `calls` its result. Calls past the last result get none."""
+    count = len(results)
+    for position in refusals:
+        if position <= count:
+            explain(results[position - 1], refusals[position])
+    texts = _texts(settings, calls, results, caller)
+    for result in results:
+        if result.media:
+            results = _with_sendable_media(settings, calls, results, texts, history)
+            break
+    answers = []
+    for call in calls:
+        if (at := call.position - 1) >= count:
+            break
+        alone = call.size is None
+        answers.append((call, texts[at], results[at]) if alone else _joined(call, texts, results))
+    return settings.format.answers(answers) if answers else []
+
+
+def measure(format: Format, history: History) -> HistoryLoad | None:
+    """How much of the provider's caps `history` has used, if that is known and matters."""
+    if history is None or isinstance(history, HistoryLoad):
+        return history
+    return HistoryLoad.of(history, format.attached) if format.media.kinds else None
+
+
+def _texts(
+    settings: Settings, calls: list[WrittenCall], results: list[Result], caller: Any
+) -> list[str]:
+    envelope, clipped = settings.envelope, settings.clipped
+    # In the list that answers a `run_batch`, a bare string needs its quotes.
+    quoted = not envelope and (settings.format.parses_results or any(one.size for one in calls))
+    keep = partial(_keep, settings, clipped, results, caller) if clipped else None
+    for_programs: dict[int, str] = {}
+    for call in calls:
+        if call.from_program and call.position <= len(results):
+            for_programs[call.position - 1] = _for_program(results[call.position - 1])
+    if for_programs:  # the model never reads those, so they take none of its share
+        results = [
+            replace(r, json="null") if n in for_programs else r for n, r in enumerate(results)
+        ]
+    sizes = settings.max_result_size, settings.max_turn_size
+    texts = render_all(results, envelope, sizes[0], sizes[1], quoted, keep)
+    for index in for_programs:
+        texts[index] = for_programs[index]
+    return texts
+
+
+def _for_program(result: Result) -> str:
+    """A program parses the value's JSON, so it gets that alone and whole."""
+    if result.error is not None:
+        return render(result)
+    if len(result.json) <= _PROGRAM_RESULT_SIZE:
+        return result.json
+    message = f"The call ran, but its value has more than {_PROGRAM_RESULT_SIZE:,} characters."
+    return render(replace(result, json="null", error=Error("too_large", message)))
+
+
+def _keep(
+    settings: Settings,
+    clipped: ClippedValues,
+    results: list[Result],
+    caller: Any,
+    result: Result,
+    text: str,
+) -> str | None:
+    # A result does not say whether a secret went into it, so any in the turn counts for all.
+    tools = [settings.runner.tools.get(one.name) for one in results]
+    if settings.scripts and None in tools:  # a script may have called any tool
+        tools += settings.orchestrator.tools.values()
+    sensitive = any(tool and (tool.sensitive or tool.returns_secrets) for tool in tools)
+    return clipped.keep(text, caller, untrusted=bool(result.untrusted), sensitive=sensitive)
+
+
+def _with_sendable_media(
+    settings: Settings,
+    calls: list[WrittenCall],
+    results: list[Result],
+    texts: list[str],
+    history: History,
+) -> list[Result]:
+    """`results` with only the media that can be sent. `texts` are made to say what is missing."""
+    format = settings.format
+    budget = MediaBudget(format.media, measure(format, history), settings.max_turn_size)
+    programs = {call.position - 1 for call in calls if call.from_program}
+    chosen = []
+    for index, result in enumerate(results):
+        offered = result.media if index not in programs and format.carries_media(result) else ()
+        sent = tuple(media for media in map(budget.admit, offered) if media is not None)
+        chosen.append(replace(result, media=sent))
+        enveloped = settings.envelope or result.untrusted or result.error or result.note
+        if (missing := len(result.media) - len(sent)) and enveloped and index not in programs:
+            texts[index] = f'{texts[index][:-1]},"media_not_attached":{missing}}}'
+    return chosen
+
+
+def _joined(call: WrittenCall, texts: list[str], results: list[Result]) -> Answer:
+    """The one answer to a `run_batch`, from those to the calls in it."""
+    span = slice(call.position - 1, call.position - 1 + (call.size or 0))
+    inside = results[span]
+    whole = replace(
+        inside[0],
+        error=None if any(result.ok for result in inside) else inside[0].error,
+        media=tuple(media for result in inside for media in result.media),
+        untrusted=tuple(name for result in inside for name in result.untrusted),
+    )
+    return call, run_batch.join(texts[span], all(result.ok for result in inside)), whole

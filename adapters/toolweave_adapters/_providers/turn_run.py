@@ -1,0 +1,214 @@
+"""One turn from start to end: a new one, or one that was paused."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from toolweave import Decisions, Event, Results, ResumeOptions, RunOptions
+
+from .draft import Draft
+from .event_source import stream_in
+from .messages import History, answer_messages, assistant_messages, measure, unanswered
+from .numbering import CallList
+from .paused import PausedTurn, Steps
+from .reading import LiveStream, read_whole
+from .settings import Settings
+from .steps import StepRunner, cut_off_after, with_readers
+from .turn import ModelEvent, Turn, Usage
+
+if TYPE_CHECKING:
+    from ..scripts import Session
+
+Emit = Callable[[ModelEvent | Event], None]
+"""Is given a turn's events as they happen."""
+
+_NO_USAGE = Usage()
+
+
+class NewTurn:
+    """A turn that the model has just written, or is still writing.
+
+    Args:
+        source: A response, a message or a stream. One that is whole is read at once.
+        options: The run options. They become this object's own.
+        own_tools: The names of the tools that the application offered itself.
+
+    Attributes:
+        draft: The turn as the model wrote it.
+        turn: The answered turn, once `execute` has ended in any way.
+    """
+
+    __slots__ = (
+        *("draft", "turn", "_settings", "_options", "_session", "_history", "_attachment"),
+        *("_calls", "_stream", "_steps", "_cancelled"),
+    )
+
+    def __init__(
+        self,
+        settings: Settings,
+        source: Any,
+        options: RunOptions,
+        session: "Session | None" = None,
+        history: History = None,
+        own_tools: Collection[str] = (),
+    ) -> None:
+        if not settings.references:
+            options.setdefault("references", False)
+        self._settings, self._options = settings, options
+        self._session, self._history = session, history
+        self._attachment = options.get("attachment")
+        self._calls = calls = CallList(settings, options, own_tools)
+        self._steps: StepRunner | None = None
+        self._stream: LiveStream | None = None
+        self._cancelled = False
+        self.turn: Turn | None = None
+        if (stream := stream_in(source, settings.format)) is None:
+            self.draft: Draft = read_whole(settings, source, calls)
+        else:
+            self._stream = LiveStream(settings, calls, stream)
+            self.draft = self._stream.draft
+
+    async def run(self) -> Turn:
+        """Run the turn with nobody watching. A whole turn without scripts is just one batch."""
+        settings, calls = self._settings, self._calls
+        if self._stream is not None or calls.scripts:
+            return await self.execute(None)
+        options: RunOptions = {**self._options, "attachment": self._stored}
+        if settings.clipped is not None:
+            options = with_readers(settings, options)
+        batch = cut_off_after(calls.calls, self.draft.cut_off)
+        return self._answered(await settings.runner.run(batch, **options), None)
+
+    async def execute(self, emit: Emit | None) -> Turn:
+        """Run the turn. Raises what its stream raised, once the calls have ended."""
+        calls, stream = self._calls, self._stream
+        options: RunOptions = {**self._options, "attachment": self._stored}
+        self._steps = steps = StepRunner(self._settings, options, self._session, emit)
+        steps.calls, steps.scripts, steps.refusals = calls.calls, calls.scripts, calls.refusals
+        if self._cancelled:
+            steps.cancel()
+        try:
+            if stream is None:
+                await steps.run_whole(self.draft.cut_off)
+            else:
+                stream.emit = emit
+                await steps.run_streamed(stream)
+        finally:
+            if stream is not None:
+                await stream.aclose()
+            self.turn = self._answered(steps.results(), steps.answer)
+        if stream is not None and stream.failure is not None:
+            raise stream.failure
+        return self.turn
+
+    def cancel(self, position: int | None = None) -> None:
+        """Stop reading the stream and cancel the calls, or cancel one call."""
+        if self._steps is not None:
+            self._steps.cancel(position)
+        elif position is None:
+            self._cancelled = True
+
+    def _answered(self, results: Results, answer: str | None) -> Turn:
+        settings, draft, calls = self._settings, self.draft, self._calls
+        listed, caller = results[:], self._options.get("caller")
+        messages = assistant_messages(settings.format, draft, len(listed), listed)
+        left = unanswered(settings.format, draft, calls.for_application, messages)
+        messages += answer_messages(
+            settings, calls.answered, calls.refusals, listed, caller, self._history
+        )
+        usage = settings.format.usage(draft.usage) if draft.usage else _NO_USAGE
+        return Turn(results, messages, draft.cut_off, usage, left, answer)
+
+    def _stored(self) -> str:
+        format, draft, calls = self._settings.format, self.draft, self._calls
+        if self._stream is not None:  # a stream that has not ended by now has been cancelled
+            self._stream.close("cancelled")
+        assistant = assistant_messages(format, draft, len(calls.calls))
+        return PausedTurn(
+            format.name,
+            assistant,
+            calls.answered,
+            calls.refusals,
+            self._attachment and self._attachment(),
+            format.usage(draft.usage),
+            unanswered(format, draft, calls.for_application, assistant),
+            measure(format, self._history),
+            self._steps.stored() if self._steps else None,
+        ).dumps()
+
+
+class ResumedTurn:
+    """A paused turn that goes on with decisions.
+
+    Attributes:
+        turn: The answered turn, once `execute` has ended, unless it could not be resumed.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        id: str,
+        decisions: Decisions,
+        options: ResumeOptions,
+        session: "Session | None",
+    ) -> None:
+        self._settings, self._id, self._decisions = settings, id, decisions
+        self._caller = options.get("caller")
+        self._make_steps = partial(StepRunner, settings, cast(RunOptions, options), session)
+        self._steps: StepRunner | None = None
+        self._cancelled = False
+        self.turn: Turn | None = None
+
+    async def execute(self, emit: Emit | None) -> Turn:
+        """Resume the step that paused, and run any that follow it."""
+        self._steps = steps = self._make_steps(emit)
+        if self._cancelled:
+            steps.cancel()
+        resumed = await steps.resume(self._id, self._decisions)
+        paused = self._load(resumed.attachment)
+        steps.refusals = paused.refusals
+        steps.restore(paused.steps, resumed, {"attachment": lambda: _again(paused, steps.stored())})
+        try:
+            await steps.run_rest(None)
+        finally:
+            results = steps.results()
+            results.attachment = paused.attachment
+            answers = answer_messages(
+                self._settings,
+                paused.calls,
+                paused.refusals,
+                results[:],
+                self._caller,
+                paused.history,
+            )
+            messages = paused.assistant + answers
+            self.turn = Turn(results, messages, None, paused.usage, paused.unanswered, steps.answer)
+        return self.turn
+
+    def cancel(self, position: int | None = None) -> None:
+        """Cancel the calls, or one call."""
+        if self._steps is not None:
+            self._steps.cancel(position)
+        elif position is None:
+            self._cancelled = True
+
+    def _load(self, attachment: str | None) -> PausedTurn:
+        name = self._settings.format.name
+        try:
+            paused = PausedTurn.loads(attachment)
+            if paused.format != name:
+                raise ValueError(f"it was started by {paused.format}")
+            if paused.steps is not None and not self._settings.scripts:
+                raise ValueError("it has a script, and needs scripts=True")
+        except ValueError as error:
+            raise ValueError(
+                f"The batch was resumed, but {name} cannot write its messages: {error}. "
+                "Resume it again from where it was started; no call will be repeated."
+            ) from None
+        return paused
+
+
+def _again(paused: PausedTurn, steps: Steps | None) -> str:
+    """The same turn, stored for a pause in a later step."""
+    paused.steps = steps
+    return paused.dumps()
