@@ -309,3 +309,12 @@ def test_without_the_extra_only_this_import_fails_and_says_what_to_install():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "fine\n" and "pip install 'toolweave[mcp]'" in done.stderr
+
+
+def test_the_server_runs_on_trio(mode):
+    async def main():
+        async with hosting(mode, ticking([])) as (host, log):
+            await host.call_tool("refund", {"id": "a"})
+        return log
+
+    assert anyio.run(main, backend="trio") == ["a"]
