@@ -116,13 +116,14 @@ class ScriptRun:
         async def report() -> None:
             with events:
                 async for event in events:
-                    if event.kind != "started" and not _awaits_approval(event):
+                    if event.kind != "finished":  # a resumed script finishes its old calls again
                         await host.report(_message_of(event), None, None)
 
         async with anyio.create_task_group() as group:
             group.start_soon(report)
             with send:
-                return await run(on_event=send.send_nowait, **self._options)
+                outcome = await run(on_event=send.send_nowait, **self._options)
+        return outcome
 
 
 _ANY_READ = tool(lambda: None, name="script", read_only=True)
