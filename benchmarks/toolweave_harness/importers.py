@@ -7,7 +7,6 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from toolweave import Call
 from toolweave_harness import bfcl
 from toolweave_harness.bfcl import Function
 from toolweave_harness.files import InputError, Record, decode, read_json_lines, read_text
+from toolweave_harness.imported_plan import ImportedPlan as ImportedPlan
 from toolweave_harness.stand_ins import stand_ins as stand_ins
 
 File = str | Path
@@ -32,16 +32,6 @@ _STEP = re.compile(r"(\d{1,9})[.:)]\s*(.*)")
 _STEP_CALL = re.compile(r"([A-Za-z_][\w.-]*)\s*(\(.*)")
 _STEP_VALUE = re.compile(r"\$\{(\d{1,9})\}|\$(\d{1,9})(?!\d)")
 _STRING_OR_VALUE = re.compile(rf"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|{_STEP_VALUE.pattern}""")
-
-
-@dataclass(slots=True)
-class ImportedPlan:
-    """One task and the batch that does it. `functions` describes the tools on offer, if known."""
-
-    id: str
-    question: str
-    calls: list[Call]
-    functions: list[Function] = field(default_factory=list)
 
 
 def read_plans(file: File, tools: File | None = None) -> list[ImportedPlan]:

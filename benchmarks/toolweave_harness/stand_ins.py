@@ -8,16 +8,14 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from toolweave import tool
 from toolweave.lowlevel import AnyTool, Reference, Refusal, scan
 from toolweave_harness.bfcl import Function
-
-if TYPE_CHECKING:
-    from toolweave_harness.importers import ImportedPlan
+from toolweave_harness.imported_plan import ImportedPlan
 
 Path = tuple[Any, ...]
 
@@ -25,7 +23,7 @@ _ANYTHING = {"type": "object", "additionalProperties": True}
 
 
 def stand_ins(
-    plan: "ImportedPlan",
+    plan: ImportedPlan,
     *,
     latency: float = 0.0,
     check: bool = True,
@@ -76,7 +74,7 @@ def value_of(
 
 
 def referenced_paths(
-    plan: "ImportedPlan", functions: Mapping[str, Function]
+    plan: ImportedPlan, functions: Mapping[str, Function]
 ) -> Iterator[tuple[str, Path, Mapping[str, Any]]]:
     """For each reference: the tool that it names, its path, and the schema of where it stands."""
     for call in plan.calls:
