@@ -74,6 +74,18 @@ def fail(how: str) -> object:
     return object()
 
 
+def unusual(kind: str) -> object:
+    async def pages():
+        yield 1
+
+    if kind == "numpy":
+        import numpy
+
+        return numpy.arange(2)
+    kinds = {"lazy": {"rows": iter([1])}, "async": pages(), "half": ["a\ud83d"]}
+    return kinds.get(kind, {datetime.date(2027, 1, 2): float("inf")})
+
+
 def pid() -> int:
     return os.getpid()
 

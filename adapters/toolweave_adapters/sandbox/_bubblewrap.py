@@ -16,12 +16,12 @@ from pydantic import ByteSize, TypeAdapter
 
 from toolweave import ToolError
 from toolweave_adapters.sandbox._code import Code, collect, libraries
-from toolweave_adapters.sandbox._process import Process, Runner, ending, living
+from toolweave_adapters.sandbox._process import Process, Runner, describe_exit, parent_and_session
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 SCRATCH = "/dev/shm"
-"""The one writable place outside the grant. Were it /tmp, a write to a host's path under /tmp
+"""The one writable place outside the grant. Were it /tmp, a write to an outside path under /tmp
 would seem to succeed, and be lost."""
 
 # Never a whole prefix: projects live in /usr/src/app, and in the folder of `python -m venv .`.
@@ -37,10 +37,12 @@ _NETWORK = (
 class Sandbox(Runner):
     """Runs each call in a new process that has only what is granted here. Needs Linux.
 
+    For example: `tool(count_words, sandbox=Sandbox(read="uploads", memory="512MiB"))`.
+
     Args:
         read: Files and folders that the tool may read.
         write: Files and folders that it may read and change.
-        network: Gives it the host's network, loopback included.
+        network: Gives it the application's network, loopback included.
         memory: The address space of each of its processes, in bytes or as text such as "512MiB".
         cpu: Seconds of processor time for each of its processes.
         env: Its environment variables. None is inherited.
@@ -94,7 +96,7 @@ class Sandbox(Runner):
             if path.resolve() != path:
                 raise ToolError(f"The granted path {path} has become a link to somewhere else.")
         program, *options = self._commands[code.module]
-        # The same working directory, even if empty, gives relative paths the host's meaning.
+        # The same working directory, even if empty, gives relative paths the application's meaning.
         here = os.getcwd()
         command = [program, "--dir", here, *options, "--chdir", here]
         return _Confined(command, self._limits, self._environment)
@@ -174,27 +176,27 @@ class _Confined(Process):
             with self._info, suppress(ValueError):
                 self._init = json.load(self._info)["child-pid"]
         # The session shows that the number has not passed to another process.
-        if self._init and (init := living(self._init)) and init[1] == self.popen.pid:
+        if self._init and (init := parent_and_session(self._init)) and init[1] == self.popen.pid:
             with suppress(ProcessLookupError):
                 os.kill(self._init, signal.SIGKILL)
             return False
         return self.popen.poll() is not None
 
-    def obituary(self) -> str:
+    def exit_error(self) -> ToolError:
         assert self.popen.stderr
         os.set_blocking(self.popen.stderr.fileno(), False)
         if complaint := (self.popen.stderr.read(2000) or b"").decode(errors="replace").strip():
-            return f"The sandbox could not be started: {complaint}"
+            return ToolError(f"The sandbox could not be started: {complaint}")
         status = self.popen.returncode
         # bwrap reports a death by signal as a shell does.
         if status is not None and 128 < status < 128 + signal.NSIG:
             status = 128 - status
-        words = ending(status)
+        words = describe_exit(status)
         if status == -signal.SIGKILL and "RLIMIT_CPU" in self._limits:
             words += f" Its limit is {self._limits['RLIMIT_CPU']} s of CPU time."
         elif "RLIMIT_AS" in self._limits:
             words += f" Its limit is {self._limits['RLIMIT_AS'] // 2**20} MiB of memory."
-        return words
+        return ToolError(words, outcome_unknown=True)
 
     def close(self) -> None:
         super().close()

@@ -1,8 +1,8 @@
 """The program that runs in a tool's process: `python _child.py SOCKET_FD`.
 
-The host's messages are pickles, since the child trusts the host. The first sets the process up, and
-each later one gets one reply. A reply is its length and then JSON, since the host does not trust
-the child.
+The application's messages are pickles, since this process trusts it. The first sets the process up,
+and each later one gets one reply. A reply is its length and then JSON, since the application does
+not trust this process.
 
 A sandbox starts this for every call, so it imports only what that call needs.
 """
@@ -12,7 +12,7 @@ import marshal
 import os
 import pickle
 import sys
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType
@@ -21,13 +21,16 @@ from typing import Any, NamedTuple
 HEADER = 8
 
 MAIN = "__toolweave_main__"
-"""The host's script is imported under this name, so that its `__main__` block does not run."""
+"""The main script is imported under this name, so that its `__main__` block does not run."""
 
 MARK = "__toolweave_child__"
 """In `sys.modules` of a tool's process only."""
 
 MEDIA = "toolweave:media"
 """The key of the JSON object that carries a `Media`."""
+
+QUICK_MODULES = ("datetime", "decimal", "pathlib", "uuid")
+"""pydantic-core alone writes the types of these as the application would."""
 
 
 class Module(NamedTuple):
@@ -39,7 +42,7 @@ class Module(NamedTuple):
 
 
 class Finder:
-    """Imports the modules that the host sent, whether or not their files can be seen from here."""
+    """Imports the modules that were sent, whether or not their files can be seen from here."""
 
     def __init__(self) -> None:
         self.modules: dict[str, Module] = {}
@@ -97,7 +100,7 @@ def fingerprints(owner: object, module: str, prefix: str = "") -> Iterator[tuple
 def load(name: str) -> object:
     module = importlib.import_module(name)
     if name.rpartition(".")[2] == MAIN:
-        # Pickled arguments name their classes as the host knows them.
+        # Pickled arguments name their classes as the application knows them.
         sys.modules["__main__"] = module
     return module
 
@@ -108,28 +111,46 @@ def call(request: dict[str, Any]) -> Any:
     for part in request["name"].split("."):
         member = vars(member)[part]
     value = unwrap(member)(**pickle.loads(request["arguments"]))
-    if isinstance(value, Coroutine):
+    if isinstance(value, Awaitable | AsyncIterator):
         import anyio
 
-        return anyio.run(lambda: value, backend=request["backend"])
-    return value
+        return anyio.run(awaited, value, backend=request["backend"])
+    return list(value) if isinstance(value, Iterator) else value
+
+
+async def awaited(value: Any) -> Any:
+    while isinstance(value, Awaitable):
+        value = await value
+    if isinstance(value, AsyncIterator):
+        return [item async for item in value]
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def encode(value: Any) -> bytes:
-    from pydantic_core import to_json
+    """A reply with the value. toolweave takes long to import, so only unusual values do that."""
+    import json
 
-    def media(unknown: Any) -> Any:
+    def describe_media(media: Any) -> Any:
         import base64
 
-        from toolweave import Media
+        return {MEDIA: [base64.b64encode(media.data).decode(), media.media_type, media.name]}
 
-        if isinstance(unknown, Mapping):
-            return dict(unknown)
-        if not isinstance(unknown, Media):
-            raise TypeError(f"{type(unknown).__name__} has no JSON form")
-        return {MEDIA: [base64.b64encode(unknown.data).decode(), unknown.media_type, unknown.name]}
+    def as_in_parent(unusual: Any) -> Any:
+        from toolweave._base.values import value_json
 
-    return to_json(value, fallback=media)
+        return json.loads(value_json(unusual, describe_media)[0])
+
+    def convert(unusual: Any) -> Any:
+        if type(unusual).__module__.partition(".")[0] not in QUICK_MODULES:
+            return as_in_parent(unusual)
+        from pydantic_core import to_jsonable_python
+
+        return to_jsonable_python(unusual)
+
+    try:
+        return json.dumps({"value": value}, default=convert).encode()
+    except TypeError:  # a key that `json` does not take, such as a date
+        return json.dumps({"value": as_in_parent(value)}).encode()
 
 
 def answer(request: dict[str, Any]) -> bytes:
@@ -146,7 +167,7 @@ def answer(request: dict[str, Any]) -> bytes:
     try:
         value = call(request)
         ran = True
-        return encode({"value": value})
+        return encode(value)
     except MemoryError:
         # Described after the handler, whose traceback still holds whatever filled the memory.
         reply = {"message": "MemoryError: the tool ran out of memory."}
@@ -154,17 +175,19 @@ def answer(request: dict[str, Any]) -> bytes:
         reply = describe(error)
     if ran:  # or the model would take a finished write for one that failed
         message = f"It ran, but its value cannot be sent as JSON: {reply['message']}"
-        reply = {"message": message, "suggestion": "Do not call it again."}
+        reply = {"message": message, "suggestion": "Do not call it again.", "foreign": True}
     return json.dumps({"error": reply}).encode()
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    """The arguments of the `ToolError` that the same failure would be in the host's process."""
+    """The arguments of the `ToolError` that the same failure would be in the application."""
+    from toolweave._base.errors import ForeignError
     from toolweave.lowlevel import as_tool_error
 
     failure = as_tool_error(error)
-    names = ("code", "retryable", "retry_after", "suggestion")
-    return {"message": str(failure.message)} | {name: getattr(failure, name) for name in names}
+    names = ("code", "retryable", "retry_after", "suggestion", "outcome_unknown")
+    facts = {"message": str(failure.message), "foreign": isinstance(failure, ForeignError)}
+    return facts | {name: getattr(failure, name) for name in names}
 
 
 def confine(limits: dict[str, int], environment: dict[str, str]) -> None:
@@ -173,7 +196,7 @@ def confine(limits: dict[str, int], environment: dict[str, str]) -> None:
     for name, limit in limits.items():
         resource.setrlimit(getattr(resource, name), (limit, limit))
     os.environ.update(environment)
-    # The host reads this pipe only to learn why the process could not start.
+    # The application reads this pipe only to learn why the process could not start.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
@@ -185,24 +208,24 @@ def supervise(channel: int) -> None:
     import signal
     import threading
 
-    def end_with_host() -> None:
+    def end_with_parent() -> None:
         poll = select.poll()
         poll.register(channel, select.POLLHUP)
         poll.poll()
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=end_with_host, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     if sys.platform == "linux":
         import ctypes
 
-        # Orphans become this process's children, where the host looks for what to kill.
+        # Orphans become this process's children, where the application looks for what to kill.
         set_child_subreaper = 36
         ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
 def serve(channel: int) -> None:
     sys.modules[MARK] = sys.modules[__name__]
-    # A descendant that held the socket open would hide this process's death from the host.
+    # A descendant that held the socket open would hide this process's death from the application.
     os.set_inheritable(channel, False)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel))

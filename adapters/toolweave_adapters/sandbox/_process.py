@@ -1,4 +1,4 @@
-"""The host's side of a tool's process, and what `Sandbox` and `Workers` have in common."""
+"""The application's side of a tool's process, and what `Sandbox` and `Workers` have in common."""
 
 import asyncio
 import base64
@@ -15,11 +15,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 from pydantic import BaseModel
 
 from toolweave import Media, ToolError
+from toolweave._base.errors import ForeignError
 from toolweave_adapters.sandbox import _child
 from toolweave_adapters.sandbox._code import Code, locate
 
@@ -28,11 +30,15 @@ IMPORT_TIMEOUT = 60.0
 
 
 class _Failure(BaseModel):
+    """A `ToolError` as the child sent it. `foreign` says that it stands for another exception."""
+
     message: str
     code: str = "tool_error"
     retryable: bool = False
     retry_after: float | None = None
     suggestion: str | None = None
+    outcome_unknown: bool = False
+    foreign: bool = False
 
 
 class Process(ABC):
@@ -56,16 +62,19 @@ class Process(ABC):
         self._socket.setblocking(False)
         self._unsent = pickle.dumps(setup)
         self._known: set[str] = set()
+        self.inherited = False
+        _PROCESSES.add(self)
 
     @abstractmethod
     def kill(self) -> bool:
         """Kill what is left of the process tree, without waiting. True once all of it is dead."""
 
     @abstractmethod
-    def obituary(self) -> str:
-        """Why the process ended by itself."""
+    def exit_error(self) -> ToolError:
+        """Why the process ended without a reply."""
 
     async def ask(self, code: Code, request: dict[str, Any]) -> dict[str, Any]:
+        """Send a request, with the modules of `code` if they are new, and return the reply."""
         modules = {} if code.module in self._known else code.modules
         self._known.add(code.module)
         request = request | {"module": code.module, "path": code.path}
@@ -76,7 +85,9 @@ class Process(ABC):
             size = int.from_bytes(await self._receive(_child.HEADER))
             if size > MAX_REPLY:
                 raise ToolError(
-                    f"The tool's result is larger than {MAX_REPLY // 2**20} MiB.", code="too_large"
+                    f"It ran, but its result is larger than {MAX_REPLY // 2**20} MiB.",
+                    code="too_large",
+                    suggestion="Do not call it again in the same way.",
                 )
             return _decode(await self._receive(size))
         except (EOFError, ConnectionError):
@@ -84,13 +95,13 @@ class Process(ABC):
             with anyio.move_on_after(1):
                 while self.popen.poll() is None:
                     await anyio.sleep(0.002)
-            raise ToolError(self.obituary()) from None
+            raise self.exit_error() from None
 
     async def stop(self) -> None:
         """Return only when the process tree is dead, however often the caller is cancelled."""
         try:
             with anyio.CancelScope(shield=True):
-                while not self.kill():
+                while not (self.inherited or self.kill()):
                     await anyio.sleep(0.001)
         except BaseException:
             # asyncio's own cancel() passes through a shield.
@@ -99,11 +110,18 @@ class Process(ABC):
         self.close()
 
     def stop_now(self) -> None:
-        while not self.kill():
+        """As `stop`, blocking the thread."""
+        while not (self.inherited or self.kill()):
             time.sleep(0.001)
         self.close()
 
     def close(self) -> None:
+        """Close this process's end of the connection."""
+        self._socket.close()
+
+    def disown(self) -> None:
+        """In a forked child: leave the process to the parent, which is still using it."""
+        self.inherited = True
         self._socket.close()
 
     async def _send(self, message: bytes) -> None:
@@ -124,6 +142,19 @@ class Process(ABC):
         return data
 
 
+_PROCESSES: WeakSet[Process] = WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked child must hold no connection, or a worker would outlive its own parent."""
+    for process in list(_PROCESSES):
+        process.disown()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
 class Runner(ABC):
     """What `tool(sandbox=...)` takes."""
 
@@ -131,10 +162,12 @@ class Runner(ABC):
         self._imported: dict[str, tuple[Code, dict[str, list[int]]]] = {}
 
     @abstractmethod
-    def _collect(self, module: str) -> Code: ...
+    def _collect(self, module: str) -> Code:
+        """The code that a process needs in order to import `module`."""
 
     @abstractmethod
-    def _start(self, code: Code) -> Process: ...
+    def _start(self, code: Code) -> Process:
+        """A new process for `code`."""
 
     @asynccontextmanager
     async def _fresh(self, code: Code) -> AsyncIterator[Process]:
@@ -225,7 +258,8 @@ def _decode(data: bytearray) -> dict[str, Any]:
             return {"error": _Failure.model_validate(reply["error"])}
         return {"value": reply["value"]}
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise ToolError("The tool's process sent something other than a JSON result.") from None
+        message = "The tool's process sent something other than a JSON result."
+        raise ToolError(message, outcome_unknown=True) from None
 
 
 def _media(found: dict[str, Any]) -> Any:
@@ -237,11 +271,12 @@ def _media(found: dict[str, Any]) -> Any:
 
 def _value(reply: dict[str, Any]) -> Any:
     if "error" in reply:
-        raise ToolError(**dict(reply["error"]))
+        facts = dict(reply["error"])
+        raise (ForeignError if facts.pop("foreign") else ToolError)(**facts)
     return reply["value"]
 
 
-def ending(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     """An exit status in words."""
     if status is None:
         return "The tool's process closed its connection without a result."
@@ -250,7 +285,7 @@ def ending(status: int | None) -> str:
     return f"The tool's process exited with status {status} and no result."
 
 
-def living(pid: int | str) -> tuple[int, int] | None:
+def parent_and_session(pid: int | str) -> tuple[int, int] | None:
     """A Linux process's parent and session, or None if it is dead."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:

@@ -3,23 +3,24 @@
 import os
 import signal
 import sys
-import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import anyio
 from anyio.lowlevel import RunVar
 
+from toolweave import ToolError
 from toolweave_adapters.sandbox._code import Code, collect
-from toolweave_adapters.sandbox._process import Process, Runner, ending, living
+from toolweave_adapters.sandbox._process import Process, Runner, describe_exit, parent_and_session
 
 
 class Workers(Runner):
     """Runs tools in reusable processes, so that CPU-bound calls use several cores.
 
-    Nothing is confined: a worker has the host's files, network and environment.
+    Nothing is confined: a worker has the application's files, network and environment. For example:
+    `tool(count_primes, sandbox=Workers(processes=4))`.
 
     Args:
         processes: How many calls run at once. The default is the number of usable cores.
@@ -27,17 +28,19 @@ class Workers(Runner):
 
     def __init__(self, processes: int | None = None) -> None:
         super().__init__()
+        if processes is not None and type(processes) is not int:
+            raise TypeError(f"processes is a whole number, not {processes!r}.")
         if processes is not None and processes < 1:
             raise ValueError(f"processes must be at least 1, not {processes}.")
         self.processes = processes or _cores()
         self._slots: RunVar[anyio.Semaphore] = RunVar("slots")
-        self._idle: list[_Worker] = []
-        self._lock = threading.Lock()
-        weakref.finalize(self, _dismiss, self._idle, self._lock)
+        # A deque is safe in threads without a lock, which a fork could copy while it was held.
+        self._idle: deque[_Worker] = deque()
+        weakref.finalize(self, _stop_all, self._idle)
 
     def close(self) -> None:
         """End the idle workers. A later call starts a new one."""
-        _dismiss(self._idle, self._lock)
+        _stop_all(self._idle)
 
     def _collect(self, module: str) -> Code:
         if os.name != "posix":
@@ -58,15 +61,12 @@ class Workers(Runner):
             except BaseException:
                 await worker.stop()
                 raise
-            with self._lock:
-                self._idle.append(worker)
+            self._idle.append(worker)
 
     def _take(self) -> "_Worker | None":
-        with self._lock:
-            while self._idle:
-                worker = self._idle.pop()
-                # After a fork, two hosts that shared a worker would read each other's results.
-                if worker.host == os.getpid() and worker.popen.poll() is None:
+        with suppress(IndexError):
+            while worker := self._idle.pop():
+                if not worker.inherited and worker.popen.poll() is None:
                     return worker
                 worker.close()
         return None
@@ -76,10 +76,9 @@ class _Worker(Process):
     def __init__(self) -> None:
         # What a tool prints goes to standard error: standard output may carry a protocol.
         super().__init__([sys.executable, "-P"], {}, stdout=2)
-        self.host = os.getpid()
 
-    def obituary(self) -> str:
-        return ending(self.popen.returncode)
+    def exit_error(self) -> ToolError:
+        return ToolError(describe_exit(self.popen.returncode), outcome_unknown=True)
 
     def kill(self) -> bool:
         # The worker dies last: until then it adopts every orphan, so none can slip away.
@@ -103,7 +102,7 @@ def _descendants(worker: int) -> set[int]:
     """The living processes that a worker started. Only Linux says; elsewhere its group must do."""
     children = defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        if process := living(pid):
+        if process := parent_and_session(pid):
             parent, session = process
             children[worker if session == worker else parent].append(int(pid))
     found, queue = set(), [worker]
@@ -113,12 +112,10 @@ def _descendants(worker: int) -> set[int]:
     return found - {worker}
 
 
-def _dismiss(idle: list[_Worker], lock: threading.Lock) -> None:
-    with lock:
-        while idle:
-            worker = idle.pop()
-            if worker.host == os.getpid():
-                worker.stop_now()
+def _stop_all(idle: deque[_Worker]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().stop_now()
 
 
 def _cores() -> int:

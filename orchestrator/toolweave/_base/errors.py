@@ -1,23 +1,25 @@
 """How a failure becomes an `Error` that the model can act on."""
 
-import math
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 from .calls import Error
+from .client_errors import judge, retry_after_seconds
 from .text import listing as listing
 from .text import nearest as nearest
 from .text import printable as printable
 from .text import shorten as shorten
 from .text import well_formed as well_formed
 
-_MAX_MESSAGE = 2000
+_LONGEST_SECRET = 6000
+
 MASK = "**********"
+"""Stands for a secret."""
+
 CHECK = "Check whether it took effect before calling it again."
+"""The suggestion for a write that may have been carried out."""
 
 
 class ToolError(Exception):
@@ -57,7 +59,7 @@ class ToolError(Exception):
         self.retryable = retryable or retry_after is not None
         if isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
-        self.retry_after = None if retry_after is None else _seconds(str(retry_after))
+        self.retry_after = None if retry_after is None else retry_after_seconds(str(retry_after))
         self.suggestion = suggestion
         self.outcome_unknown = outcome_unknown
 
@@ -67,13 +69,17 @@ class ForeignError(ToolError):
 
 
 class Refusal(Exception):
-    """Carries the error of a call that will not run out of the stage that found it."""
+    """Raised for a call that will not run, and caught to make its result.
+
+    It takes the `code`, `message` and `suggestion` of an `Error`, which it holds as `error`.
+    """
 
     def __init__(self, code: str, message: str, suggestion: str | None = None) -> None:
         self.error = Error(code, message, False, suggestion)
 
 
 def outcome_unknown(cause: str, retryable: bool = False) -> Error:
+    """The error of a write that may have been carried out. `cause` is a sentence."""
     return Error(
         "outcome_unknown", f"{cause} It may or may not have taken effect.", retryable, CHECK
     )
@@ -88,21 +94,35 @@ _CREDENTIALS = re.compile(
                \\?["']?[ ]{0,3}[=:][ ]{0,3}(?:(?:bearer|basic|token)[ ]+)?)
       (?:"[^"]*"|'[^']*'|[^\s&,;]+)
     | (?-i:\b(?:[spr]k[-_][\w-]{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|xox[a-z]-[\w-]{10,}
-               |A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*))
+               |A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*))
     | -----BEGIN[A-Z ]{0,20}PRIVATE[ ]KEY-----[^-]*
     """,
     re.IGNORECASE | re.VERBOSE,
 )
 
 
-def mask(text: str) -> str:
-    """Hide what looks like a credential, and bound the length."""
+def mask(text: str, *, limit: int | None = 2000) -> str:
+    """`text` without what looks like a credential.
+
+    Args:
+        text: From an exception or another program.
+        limit: About how many characters to keep, of the start and the end. None keeps all.
+    """
+    if limit is None:
+        return well_formed(_masked(text))
     # Masking comes before the final cut, which could otherwise leave half a token unrecognised.
-    text = _CREDENTIALS.sub(
-        lambda found: (found["url"] or found["scheme"] or found["name"] or "") + MASK,
-        text[: 2 * _MAX_MESSAGE],
+    searched, tail = limit + _LONGEST_SECRET, limit // 3
+    if len(text) > 2 * searched:
+        start, end = _masked(text[:searched]), _masked(text[-searched:])
+    elif len(start := (end := _masked(text))) <= limit:
+        return well_formed(start)
+    return well_formed(f"{start[: limit - tail]}…{end[len(end) - tail :]}")
+
+
+def _masked(text: str) -> str:
+    return _CREDENTIALS.sub(
+        lambda found: (found["url"] or found["scheme"] or found["name"] or "") + MASK, text
     )
-    return shorten(text, _MAX_MESSAGE).encode(errors="replace").decode()
 
 
 def error_for_model(error: ToolError, scrub: Callable[[str], str]) -> Error:
@@ -120,73 +140,21 @@ def error_for_model(error: ToolError, scrub: Callable[[str], str]) -> Error:
     return Error(str(error.code), clean(scrub(str(error.message))), bool(error.retryable), advice)
 
 
-# Matched by name, so that no client library is imported: the standard library, httpx, requests,
-# aiohttp, botocore, redis and the providers' SDKs.
-_TIMEOUTS = {"TimeoutError", "TimeoutException", "Timeout", "APITimeoutError", "ReadTimeoutError"}
-_TRANSIENT = _TIMEOUTS | {
-    "ConnectionError",
-    "NetworkError",
-    "RemoteProtocolError",
-    "ClientConnectionError",
-    "APIConnectionError",
-    "HTTPClientError",
-}
-
-
 def timed_out(exception: BaseException) -> bool:
-    return not _TIMEOUTS.isdisjoint(_kinds(exception))
+    return as_tool_error(exception).outcome_unknown
 
 
 def as_tool_error(exception: BaseException) -> ToolError:
-    """Read any exception as a `ToolError`. Its text is not yet masked."""
+    """Any exception as a `ToolError`, which says whether to retry. Its text is not yet masked."""
     while isinstance(exception, BaseExceptionGroup) and len(exception.exceptions) == 1:
         exception = exception.exceptions[0]
     if isinstance(exception, ToolError):
         return exception
     message = type(exception).__name__
-    status, retry_after = None, None
-    # These read attributes of a stranger's object, and any of them may raise.
-    with suppress(Exception):
+    with suppress(Exception):  # its `__str__` may raise
         if text := str(exception):
             message += f": {text}"
-        status, retry_after = _http_reply(exception)
-    if status is None:
-        transient = not _TRANSIENT.isdisjoint(_kinds(exception))
-        return ForeignError(message, retryable=transient, outcome_unknown=timed_out(exception))
-    transient = status in (408, 429) or status >= 500
+    transient, unknown, retry_after = judge(exception)
     return ForeignError(
-        message, retryable=transient, retry_after=retry_after if transient else None
+        message, retryable=transient, retry_after=retry_after, outcome_unknown=unknown
     )
-
-
-def _kinds(exception: BaseException) -> list[str]:
-    cause = getattr(exception, "reason", None)  # urllib wraps the socket's error
-    return [kind.__name__ for kind in (*type(exception).__mro__, *type(cause).__mro__)]
-
-
-def _http_reply(exception: BaseException) -> tuple[int | None, float | None]:
-    response: Any = getattr(exception, "response", None)
-    if isinstance(response, dict):  # botocore
-        facts = response.get("ResponseMetadata", {})
-        return facts.get("HTTPStatusCode"), _retry_after(facts.get("HTTPHeaders", {}))
-    for holder in (response, exception):
-        for name in ("status_code", "status", "code"):
-            status = getattr(holder, name, None)
-            if isinstance(status, int) and 400 <= status <= 599:
-                return status, _retry_after(getattr(holder, "headers", None) or {})
-    return None, None
-
-
-def _retry_after(headers: Any) -> float | None:
-    return _seconds(headers.get("Retry-After") or headers.get("retry-after") or "")
-
-
-def _seconds(text: str) -> float | None:
-    """`Retry-After` holds seconds or an HTTP date."""
-    from email.utils import parsedate_to_datetime
-
-    with suppress(ValueError):
-        return max(0.0, float(text)) if math.isfinite(float(text)) else None
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
-    return None

@@ -1,16 +1,16 @@
-"""Arguments and values as JSON: strict on the way in, bounded in size and depth."""
+"""Reads a call's arguments as JSON: strictly, and bounded in size and depth."""
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from jiter import from_json
 from pydantic_core import to_json
 
-from .calls import Media
-from .errors import Refusal, shorten
+from .errors import Refusal
 from .options import Sizes
+from .text import shorten
+from .values import dump_value as dump_value
 
 _OBJECT = "Send the arguments as one complete JSON object."
 
@@ -49,6 +49,16 @@ def arguments_text(arguments: object) -> str:
 
 
 def parse_arguments(text: str, sizes: Sizes, keep_digits: bool = False) -> dict[str, Any]:
+    """The object in a call's argument text.
+
+    Args:
+        text: As the model wrote it. Nothing, or null, stands for no arguments.
+        sizes: The limits on length and depth.
+        keep_digits: Give a `LongNumber` for each number that a float would change.
+
+    Raises:
+        Refusal: It is not one JSON object within the limits.
+    """
     if len(text) > sizes.max_argument_size:
         raise Refusal(
             "too_large",
@@ -92,6 +102,7 @@ def _number(text: str) -> float:
 
 
 def check_depth(value: Any, sizes: Sizes) -> None:
+    """Raise a `Refusal` if the list or object `value` is nested more deeply than `sizes` allows."""
     level = [value]
     for _ in range(sizes.max_depth):
         level = [
@@ -121,23 +132,6 @@ def leaves(value: Any) -> Iterator[Any]:
             stack.extend(value)
         else:
             yield value
-
-
-def dump_value(value: Any) -> tuple[str, tuple[Media, ...]]:
-    """A tool's value as JSON text, and the media in it. Raises if it has no JSON form."""
-    media: list[Media] = []
-    # JSON has no NaN. As "NaN" it is at least not mistaken for a missing value.
-    text = to_json(value, inf_nan_mode="strings", fallback=partial(_describe, media)).decode()
-    return text, tuple(media)
-
-
-def _describe(media: list[Media], value: object) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not isinstance(value, Media):
-        raise TypeError(f"{type(value).__name__} has no JSON form")
-    media.append(value)
-    return {"media_type": value.media_type, "name": value.name, "bytes": len(value.data)}
 
 
 def jsonable(value: Any) -> Any:

@@ -92,6 +92,8 @@ def _unless_unentered(value: Any) -> Any:
 
 def _holds_iterator(value: Any) -> bool:
     """Looks level by level, and at a bounded number of parts, so that large values cost little."""
+    if type(value) is dict and _SCALARS.issuperset(map(type, value.values())):
+        return False
     level, left = [value], _SEARCHED
     while level and left > 0:
         inside = (one.values() if type(one) is dict else one for one in level)

@@ -1,13 +1,14 @@
 """The parameters of a tool that are read from its type hints, and validated by pydantic."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, get_origin
+from math import isfinite
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -25,6 +26,7 @@ from .schema import normalize_schema
 from .signature import MAX_PROBLEMS, Signature
 
 _EMPTY = inspect.Parameter.empty
+_PLAIN = (str, int, bool, NoneType)
 
 
 @dataclass(slots=True)
@@ -33,14 +35,16 @@ class _Parameter:
 
     Attributes:
         adapter: Validates a value that has been fitted to `schema`.
-        plain: A value of exactly this type is valid as it is.
+        plain: A value of exactly one of these types is valid as it is.
+        quick: Gives the valid value, or `_EMPTY` if the full validation must decide.
         make_default: None if the parameter is required.
         default: For showing to the model.
         schema: What a value is fitted to.
     """
 
     adapter: TypeAdapter[Any]
-    plain: type | None
+    plain: frozenset[type]
+    quick: Callable[[Any], Any] | None
     make_default: Callable[[], Any] | None
     default: Any
     aliases: list[str]
@@ -108,9 +112,9 @@ class HintedSignature(Signature):
         valid = {}
         problems = []
         for name, parameter in self._parameters.items():
-            value = arguments.get(name)
-            if type(value) is parameter.plain and (
-                type(value) is not float or math.isfinite(value)
+            value = arguments.get(name, _EMPTY)
+            if type(value) in parameter.plain or (
+                parameter.quick and (value := parameter.quick(value)) is not _EMPTY
             ):
                 valid[name] = value
                 continue
@@ -222,9 +226,33 @@ def _parameter(name: str, hint: Any, default: Any) -> _Parameter:
         why = error.message.split(". ")[0].splitlines()[0]
         raise TypeError(f"parameter '{name}' cannot come from JSON: {why}") from None
     unconstrained = all(isinstance(one, str) or marks_of(one) for one in field.metadata)
-    simple = get_origin(field.annotation) is None and field.annotation in (str, int, float, bool)
-    plain: Any = field.annotation if simple and unconstrained else None
-    return _Parameter(adapter, plain, make, default, _aliases(name, field), description)
+    plain, quick = _shortcuts(field.annotation) if unconstrained else (frozenset(), None)
+    return _Parameter(adapter, plain, quick, make, default, _aliases(name, field), description)
+
+
+def _shortcuts(hint: Any) -> tuple[frozenset[type], Callable[[Any], Any] | None]:
+    """A parameter's `plain` and `quick`. Most arguments are simple, and need no pydantic."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    plain = frozenset(one for one in members if one in _PLAIN)
+    others = [one for one in members if one not in _PLAIN]
+    if not others:
+        return plain, None
+    other, inner = others[0], get_args(others[0])
+    if len(others) == 1 and other is float:
+        return plain, lambda value: value if type(value) is float and isfinite(value) else _EMPTY
+    if len(others) == 1 and get_origin(other) is Literal and all(type(x) is str for x in inner):
+        return plain, lambda value: value if type(value) is str and value in inner else _EMPTY
+    if len(others) == 1 and get_origin(other) is list and inner and inner[0] in _PLAIN:
+        kinds = frozenset(inner)
+        return (
+            plain,
+            lambda value: (
+                value.copy()
+                if type(value) is list and kinds.issuperset(map(type, value))
+                else _EMPTY
+            ),
+        )
+    return frozenset(), None  # a validator in another member may want to see the value
 
 
 def _same(value: Any) -> Any:

@@ -26,6 +26,8 @@ def portable_pattern(pattern: str) -> str:
 def _respelled(found: re.Match[str]) -> str:
     if found["count"]:
         return found[0].replace("{,", "{0,")
+    if found["set"] in ("[^]", "[]"):  # any character, and none
+        return r"[\s\S]" if "^" in found[0] else r"[^\s\S]"
     if found["set"]:
         parts = [_plain(part) for part in _INSIDE.findall(found[0])]
         for at in range(2, len(parts) - 2):

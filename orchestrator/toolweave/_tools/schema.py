@@ -12,6 +12,7 @@ refuse a whole request over one of them. The normal form is draft 2020-12, and:
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -39,6 +40,7 @@ _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"$comment", "format"}
 )
+_TEXTS = frozenset({"$ref", "title", "description", "format"})
 # Beside one of these, adding "null" to `type` would not admit null.
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const"})
 _TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -84,6 +86,8 @@ def resolve(reference: str, root: Mapping[str, Any]) -> Any:
 
 def stable_json(value: Any) -> Any:
     """`value` in JSON's types, with each set sorted, since its order differs between processes."""
+    if type(value) is str:
+        return well_formed(value)
     if isinstance(value, Mapping):
         return {str(stable_json(key)): stable_json(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -163,6 +167,7 @@ class _Document:
         self._places = {_BASE: "#"}  # by the URI of each `$id` and anchor
         self._bases: dict[str, str] = {}  # by place: the URI that its references are relative to
         self._names: dict[str, str] = {}  # by place: its name in the new `$defs`
+        self._taken: set[str] = set()
         self._unconverted: list[str] = []
         self._index(root, "#", _BASE)
 
@@ -201,9 +206,9 @@ class _Document:
             return place
         if place not in self._names:
             name = stem = re.sub(r"[^A-Za-z0-9_.-]", "_", _steps(place[1:])[-1]) or "_"
-            taken = set(self._names.values())
-            while name in taken:
-                name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
+            while name in self._taken:
+                name = f"{stem}_{len(self._taken)}" if name == stem else f"{name}_"
+            self._taken.add(name)
             self._names[place] = name
             self._unconverted.append(place)
         return f"#/$defs/{self._names[place]}"
@@ -275,30 +280,36 @@ class _Document:
 
     def _check(self, schema: Schema, keyword: str, place: str) -> None:
         """Keep a keyword only if draft 2020-12 allows its value."""
-        import jsonschema_rs
-
         value = schema[keyword]
-        if keyword in _ONE or keyword == "$ref":
+        if keyword in _ONE or (keyword in _TEXTS and type(value) is str):
             return
         # The schemas inside have been checked, and their references would not resolve here.
         if keyword in _LIST and isinstance(value, list):
             value = [True] * len(value)
         elif keyword in _BY_NAME and isinstance(value, dict):
-            value = dict.fromkeys(value, True)
+            value = dict.fromkeys(value if keyword == "patternProperties" else (), True)
         if not _is_finite(value):  # an infinite bound or default says nothing that JSON can
             del schema[keyword]
             return
-        try:
-            jsonschema_rs.Draft202012Validator({keyword: value})
-        except ValueError as error:
+        if problem := _problem_with(to_json({keyword: value})):
             del schema[keyword]
             if keyword not in _ANNOTATIONS and value != []:
-                problem = shorten(str(error).splitlines()[0], 200)
                 self._invalid(f"{place}/{keyword}", f"it is not valid JSON Schema: {problem}")
 
     def _invalid(self, place: str, problem: str) -> None:
         if not self._drop_invalid:
             raise ValueError(f"at {place}, {problem}")
+
+
+@lru_cache(maxsize=1024)  # most keywords have few values, and an API may have thousands of tools
+def _problem_with(schema: bytes) -> str | None:
+    import jsonschema_rs
+
+    try:
+        jsonschema_rs.Draft202012Validator(schema.decode())
+    except ValueError as error:
+        return shorten(str(error).splitlines()[0], 200)
+    return None
 
 
 def _joined(base: str, reference: str) -> tuple[str, str]:

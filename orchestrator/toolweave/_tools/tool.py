@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
-from .._base.context import Hook, hook
+from .._base.hooks import Hook, hook
 from .._scheduling.claims import READ, USE, WRITE, Declaration
 from .._scheduling.limit import Capacity, LeakyLimit, Limit, need_of, require_positive
 from .annotations import Mark, Marks, marks_of, secret_keys

@@ -4,12 +4,14 @@ import asyncio
 import functools
 import os
 import signal
+import subprocess
+import sys
 
 import anyio
 import pytest
 
 from support import sandbox_tools as tools
-from toolweave import tool
+from toolweave import Call, Orchestrator, tool
 from toolweave_adapters.sandbox import Sandbox, Workers
 
 pytestmark = pytest.mark.anyio
@@ -138,3 +140,47 @@ async def test_a_worker_that_died_while_idle_is_replaced(run):
 
 def test_the_tool_is_still_an_ordinary_function():
     assert tool(tools.pid, reads=[], sandbox=Workers())() == os.getpid()
+
+
+async def test_a_write_whose_process_died_may_have_happened(runner):
+    crash = tool(tools.fail, writes="k", confirm=False, sandbox=runner)
+    [result] = await Orchestrator([crash]).run([Call("a", "fail", {"how": "exit"})])
+    assert result.error.code == "outcome_unknown"
+
+
+async def test_unusual_values_cross(run, runner):
+    kinds = ["numpy", "lazy", "async", "half", "keys"]
+    results = await run(tools.unusual, runner, *({"kind": kind} for kind in kinds))
+    texts = ["[0,1]", '{"rows":[1]}', "[1]", '["a\ufffd"]', '{"2027-01-02":"Infinity"}']
+    assert [result.json for result in results] == texts
+
+
+def test_a_forked_child_has_its_own_workers_and_keeps_none_of_its_parents_alive():
+    script = """
+import os, sys
+from support import sandbox_tools as tools
+from toolweave import Call, Orchestrator, tool
+from toolweave_adapters.sandbox import Workers
+workers = Workers(1)
+orchestrator = Orchestrator([tool(tools.pid, reads=[], sandbox=workers)])
+def worker():
+    return orchestrator.run_sync([Call("a", "pid")])[0].value
+first = worker()
+if not os.fork():
+    print(worker() != first, flush=True)
+    workers.close()
+    sys.exit()
+os.wait()
+print(worker() == first, flush=True)
+if not os.fork():
+    import time
+    from toolweave_adapters.sandbox._process import parent_and_session
+    deadline = time.monotonic() + 30
+    while parent_and_session(first) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print(parent_and_session(first) is None, flush=True)
+os._exit(0)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment)
+    assert done.stdout.split() == [b"True"] * 3, done.stderr
