@@ -9,10 +9,12 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import anyio
+import uvicorn
 from mcp.server import Server
 from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend
 from mcp.server.auth.provider import AccessToken
 from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import ListenHandler
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
 from starlette.middleware.authentication import AuthenticationMiddleware
@@ -58,8 +60,6 @@ async def serve_http(
         ValueError: `host` needs a token, or the token is too short.
         OSError: The address cannot be listened on.
     """
-    import uvicorn
-
     app = http_app(server, host=host, token=token)
     config = uvicorn.Config(
         app, log_level="warning", log_config=None, timeout_graceful_shutdown=_SHUTDOWN_SECONDS
@@ -71,7 +71,7 @@ async def serve_http(
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if on_ready is not None:
             on_ready(f"http://{_in_url(host)}:{listener.getsockname()[1]}/mcp")
-        web = uvicorn.Server(config)
+        web = _WebServer(config, server)
         try:
             await web.serve([listener])
         except anyio.get_cancelled_exc_class():
@@ -107,6 +107,19 @@ def http_app(server: Server[Any], *, host: str, token: str | None) -> Starlette:
     if verifier is not None:
         app.add_middleware(AuthenticationMiddleware, backend=BearerAuthBackend(verifier))
     return app
+
+
+class _WebServer(uvicorn.Server):
+    """Ends hosts' subscriptions when it stops. uvicorn would wait for them as for any request."""
+
+    def __init__(self, config: uvicorn.Config, server: Server[Any]) -> None:
+        super().__init__(config)
+        self._listening = server.get_request_handler("subscriptions/listen")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._listening and isinstance(self._listening.handler, ListenHandler):
+            self._listening.handler.close()
+        await super().shutdown(sockets)
 
 
 class _OneToken:

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 
 import httpx2
@@ -5,9 +6,9 @@ import pytest
 from mcp import Client
 from typer.testing import CliRunner
 
-from support.mcp_helpers import served
+from support.mcp_helpers import served, until
 from toolweave import Orchestrator, tool
-from toolweave_adapters.mcp import create_server
+from toolweave_adapters.mcp import ServerTools, create_server
 from toolweave_harness.cli.main import app
 
 TOKEN = "a-made-up-token-for-tests"
@@ -64,6 +65,22 @@ async def test_arguments_as_large_as_the_orchestrator_takes_get_through(mode):
     async with served(server()) as url, Client(url, mode=mode) as host:
         answer = await host.call_tool("size", {"text": "é" * 3_000_000})
     assert answer.content[0].text == "3000000"
+
+
+@pytest.mark.anyio
+async def test_stopping_ends_a_hosts_subscription_in_good_order():
+    async with served(create_server(Orchestrator(), servers=ServerTools())) as url:
+        heard = []
+
+        async def listen():
+            async with Client(url) as host, host.listen(tools_list_changed=True) as changes:
+                heard.append("listening")
+                heard.extend([change async for change in changes])  # a dropped stream raises
+
+        listening = asyncio.create_task(listen())
+        await until(lambda: heard)
+    await listening
+    assert heard == ["listening"]
 
 
 @pytest.mark.parametrize(
