@@ -197,7 +197,7 @@ class RemoteFunction:
             return value_of(result)
         # Servers put the text of any exception here, so it may hold a credential.
         cause = text_of(result) or jsonable(result.structured_content) or "It gave no reason."
-        raise ToolError(mask(str(cause)))
+        raise ToolError(mask(str(cause), limit=None))
 
 
 def _asyncio_loop() -> asyncio.AbstractEventLoop | None:

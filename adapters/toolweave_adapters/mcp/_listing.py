@@ -130,7 +130,7 @@ class Listing:
         listed = types.Tool(
             name=name,
             description=describe(tool),
-            input_schema=parameters(tool, references=False),
+            input_schema=_input_schema(tool),
             output_schema=output.schema if output else None,
             annotations=types.ToolAnnotations(
                 read_only_hint=tool.read_only,
@@ -143,6 +143,13 @@ class Listing:
             remote = tool.fn.listed
             listed.title = remote.title or (remote.annotations or types.ToolAnnotations()).title
         return listed
+
+
+def _input_schema(tool: AnyTool) -> dict[str, Any]:
+    """Every schema is 2020-12 by now, and the protocol asks that one which said so still does."""
+    schema = parameters(tool, references=False)
+    dialect = (tool.options.get("schema") or {}).get("$schema")
+    return {"$schema": dialect} | schema if "2020-12" in str(dialect) else schema
 
 
 def _only_adds(tool: AnyTool) -> bool:

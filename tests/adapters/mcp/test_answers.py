@@ -95,7 +95,6 @@ async def test_an_image_that_the_schema_promises_as_text_is_sent_as_promised():
     assert (answer.structured_content, answer.content[1]) == ({"data": "aGk="}, IMAGE)
 
 
-@pytest.mark.xfail(reason="output schemas are not normalised yet")
 async def test_a_null_that_the_schema_calls_nullable_is_a_success():
     schema = {"type": "object", "properties": {"n": {"type": "integer", "nullable": True}}}
     async with in_front_of(structured={"n": None}, output_schema=schema) as host:
@@ -147,3 +146,14 @@ async def test_own_tools_publish_the_schemas_of_their_records():
     assert listed["one"].annotations.destructive_hint is False
     assert len(long.structured_content["name"]) == 50_000 and "clipped" in long.content[0].text
     assert echoed.structured_content == {"text": "{{call:1}}"}
+
+
+async def test_a_host_can_call_with_the_parameter_names_that_it_was_shown():
+    schema = {"type": "object", "properties": {"filter[a b]": {"type": "integer"}, "self": {}}}
+    inner = tool(lambda **given: given, name="t", schema=schema, reads=[])
+    async with Client(create_server(Orchestrator([inner]))) as client:
+        tools = await load_tools(client, trusted=True)
+        async with Client(create_server(Orchestrator(tools[:1]))) as host:
+            shown = (await listing(host))["t"].input_schema["properties"]
+            answer = await host.call_tool("t", dict.fromkeys(shown, 1))
+    assert answer.structured_content == {"filter[a b]": 1, "self": 1}

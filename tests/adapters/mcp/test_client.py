@@ -235,3 +235,15 @@ def test_blocks_that_say_more_than_the_structured_content_are_kept():
     assert value(None, link) == {"type": "resource_link", "name": "a", "uri": "note:a"}
     image = types.ImageContent(data="AAAA", mime_type="image/png")
     assert isinstance(value({"n": 1}, image)["_content"][0], Media)
+
+
+async def test_a_servers_long_error_arrives_whole_but_for_credentials():
+    log = "password=hunter2\n" + "a test passed\n" * 1000 + "the last test failed"
+
+    async def call_tool(context, params):
+        return toy_server.text(log, is_error=True)
+
+    toy = Toy()
+    async with Client(Server("ci", on_list_tools=toy.list_tools, on_call_tool=call_tool)) as client:
+        [result] = await Orchestrator(await load_tools(client, trusted=True)).run([call("order")])
+    assert result.error.message == log.replace("hunter2", "*" * 10)
