@@ -4,13 +4,10 @@ import asyncio
 import random
 import statistics
 from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
 
 from toolweave import Call, Limit, Orchestrator, ToolError, tool
-from toolweave.lowlevel import AnyTool
-from toolweave.lowlevel import run as _executor
+from toolweave.lowlevel import AnyTool, Shared, derive, variant
 from toolweave_harness.bench.clock import VirtualLoop
 
 from .measure import batch_of, print_table
@@ -50,12 +47,12 @@ async def order() -> None:
     async def makespan(slots: int, policy: str) -> float:
         tools = [sleeper("quick", 0.05), sleeper("middling", 0.3), sleeper("slow", 1.5)]
         orchestrator, rng, began = Orchestrator(tools, concurrency=slots), random.Random(1), now()
-        unranked = patch.object(_executor, "rank_by_chain", lambda jobs: None)
-        with unranked if policy == "Arrival order" else nullcontext():
-            for _ in range(200):
-                for one in tools if policy == "Longest chain, in calls" else ():
-                    one.latency = 0.0
-                await orchestrator.run(random_graph(rng))
+        if policy == "Arrival order":
+            orchestrator = derive(orchestrator, shared=Shared(slots, slots, ranks=False))
+        for _ in range(200):
+            if policy == "Longest chain, in calls":  # new tools have seen no latency
+                orchestrator = orchestrator.with_tools(map(variant, tools))
+            await orchestrator.run(random_graph(rng))
         return (now() - began) / 200
 
     policies = ["Arrival order", "Longest chain, in calls", "Longest chain, by observed latency"]

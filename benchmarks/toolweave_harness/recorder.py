@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from toolweave import Orchestrator
-from toolweave._execution.run import Run
+from toolweave.lowlevel import FinishedBatch, engine_of
 
 from .bench.capture import Capture
 from .bench.script import Batch, write_line
@@ -29,14 +29,14 @@ class Recorder:
     """
 
     def __init__(self, host: Orchestrator, path: str, capture: Capture, max_bytes: int) -> None:
-        self._observers, self._path = host.observers, path
+        self._listeners, self._path = engine_of(host).shared.listeners, path
         self._capture, self._max_bytes = capture, max_bytes
         self.dropped = 0
         self._append(b"")  # a bad path is to fail now, where the programmer sees it
         # The first line imports things. In the thread, a fork could leave that half done.
         write_line(Batch([], {}))
         self._start()
-        self._observers.append(self._observe)
+        self._listeners.append(self._observe)
 
     def _start(self) -> None:
         self._process = os.getpid()
@@ -47,7 +47,7 @@ class Recorder:
     def close(self) -> None:
         """Stop recording, and wait until what was recorded is in the file."""
         with suppress(ValueError):
-            self._observers.remove(self._observe)
+            self._listeners.remove(self._observe)
         if self._process == os.getpid():
             self._writer.shutdown()
 
@@ -57,11 +57,10 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(self, run: Run) -> None:
+    def _observe(self, run: FinishedBatch) -> None:
         # A batch inside one of our own tools is already counted, as that tool's time.
-        nested = run.parent is not None and run.parent._run.host.observers is self._observers
-        calls = len(run.planner.jobs)
-        if nested or not calls or run.planner.overfull:
+        calls = len(run.calls)
+        if run.nested or not 0 < calls <= run.info.config.sizes.max_calls:
             return
         if self._process != os.getpid():  # a server has forked, and threads stay behind
             self._start()
@@ -70,18 +69,17 @@ class Recorder:
                 self.dropped += 1
                 return
             self._waiting += calls
-        seconds = run.now() - run.began
-        self._writer.submit(self._write, run, seconds, time.time() - seconds)
+        self._writer.submit(self._write, run, time.time() - run.seconds)
 
-    def _write(self, run: Run, seconds: float, began: float) -> None:
+    def _write(self, run: FinishedBatch, began: float) -> None:
         failure = None
         try:
-            self._append(write_line(self._capture.batch(run, seconds, began)))
+            self._append(write_line(self._capture.batch(run, run.seconds, began)))
         except Exception as error:
             # Only the system's own words: other text could quote an argument.
             failure = getattr(error, "strerror", None) or type(error).__name__
         with self._mutex:
-            self._waiting -= len(run.planner.jobs)
+            self._waiting -= len(run.calls)
             self.dropped += failure is not None
             first = failure is not None and self.dropped == 1
         if first:

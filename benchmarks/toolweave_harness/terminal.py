@@ -48,18 +48,10 @@ def printing_aside() -> Iterator[None]:
 
 
 def printable(value: object, *, lines: bool = False) -> str:
-    """Spell out what a terminal would obey or hide: escape codes, direction marks and line ends.
+    """The core's `printable`, which is imported only now so that `--help` starts quickly."""
+    from toolweave import lowlevel
 
-    Args:
-        lines: Keep `\\n`.
-    """
-    raw = str(value)
-    if raw.isprintable():
-        return raw
-    return "".join(
-        char if char.isprintable() or (lines and char == "\n") else ascii(char)[1:-1]
-        for char in raw
-    )
+    return lowlevel.printable(value, lines=lines)
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> "Text":

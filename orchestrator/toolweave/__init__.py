@@ -23,6 +23,7 @@ from ._scheduling.limit import Limit
 from ._scheduling.statistics import CallStatistics, LimitStatistics, Statistics
 from ._telemetry.setup import configure_tracing
 from ._tools.annotations import Quote, Sensitive, Verbatim
+from ._tools.depends import Depends
 from ._tools.options import Cache, ToolOptions
 from ._tools.tool import Tool, tool
 
@@ -49,6 +50,7 @@ __all__ = [
     "Context",
     "Decision",
     "Decisions",
+    "Depends",
     "Error",
     "Event",
     "Journal",

@@ -11,6 +11,7 @@ from ._base.options import RunOptions
 from ._base.requests import Decisions
 from ._execution.driven_batch import DrivenBatch, Driving
 from ._execution.engine import Engine
+from ._execution.lifetime import LINEAGE
 from ._journal.ids import check_id
 from ._orchestrator import Orchestrator, check_options
 from ._planning.config import Config
@@ -44,6 +45,14 @@ def derive(orchestrator: Orchestrator, **changes: Any) -> Orchestrator:
         changes.setdefault("journal_chosen", True)
     other._engine = replace(engine, config=replace(engine.config, **planning), **changes)
     return other
+
+
+def note_wait(cause: str, seconds: float) -> None:
+    """Inside a tool or a middleware: count time just spent as waiting, and not as running."""
+    attempt = LINEAGE.get()[0]()
+    attempt.call.add_wait(cause, seconds)
+    if attempt.call.attempts == 1:
+        attempt.call.started += seconds
 
 
 def open_batch(

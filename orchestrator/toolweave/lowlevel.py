@@ -1,5 +1,6 @@
 """What adapters, drivers and the harness build on. Applications need only `toolweave`."""
 
+from ._base.calls import CAUSES, gather_items
 from ._base.context import hook, identity_of
 from ._base.errors import (
     CHECK,
@@ -17,9 +18,18 @@ from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, par
 from ._base.log import logger
 from ._base.options import Sizes
 from ._base.requests import read_only_arguments
-from ._driving import DriverOptions, claims_of, derive, engine_of, open_batch, retarget_references
+from ._driving import (
+    DriverOptions,
+    claims_of,
+    derive,
+    engine_of,
+    note_wait,
+    open_batch,
+    retarget_references,
+)
 from ._execution.driven_batch import DrivenBatch, Driving, Supplied
-from ._execution.engine import Engine, FinishedBatch
+from ._execution.engine import Engine, FinishedBatch, Shared
+from ._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
 from ._journal.audit import Record, read_record, time_of, with_prompts
 from ._journal.ids import DerivedKey
 from ._loop.backend import Cancellable, current_runtime, run_blocking
@@ -27,43 +37,65 @@ from ._loop.io_thread import IOThread, Task
 from ._loop.waiting import poll, result_of
 from ._permissions.approval import Paused, ask
 from ._permissions.policy import consult
+from ._planning.edges import Edges, describe_edge
+from ._planning.job import Job
+from ._planning.planner import Planner
+from ._planning.records import CallRecord
 from ._planning.redaction import guarded
 from ._planning.references.instructions import INSTRUCTIONS
 from ._planning.references.syntax import Reference, may_refer, same_tool, scan
 from ._scheduling.claim_table import ClaimTable, Lane, conflict, lanes_entered, lanes_opposed
-from ._scheduling.claims import Claim, Keys
+from ._scheduling.claims import READ, USE, WRITE, Claim, Keys
 from ._scheduling.coordinator import Coordinator, Lease
-from ._scheduling.gate import GATE_CONSTANTS
-from ._scheduling.keys import as_spelled, key_text
-from ._scheduling.limit import Need, require_positive
+from ._scheduling.gate import GATE, GATE_CONSTANTS
+from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
+from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import Mismatch, conform
 from ._tools.hints import hint_of
 from ._tools.options import Confinement, checked
+from ._tools.schema import normalize_schema, subschemas
 from ._tools.signature import returns_of
 from ._tools.tool import AnyTool
+from ._tools.variant import Declares, variant
 
 __all__ = [
+    "ALL_WRITES",
+    "ANYTHING",
+    "CAUSES",
     "CHECK",
+    "FIRST_BACKOFF",
+    "GATE",
     "GATE_CONSTANTS",
     "INSTRUCTIONS",
     "MASK",
+    "MAX_BACKOFF",
+    "READ",
+    "USE",
+    "WRITE",
     "AnyTool",
+    "CallRecord",
     "Cancellable",
+    "Capacity",
     "Claim",
     "ClaimTable",
     "Confinement",
     "Coordinator",
+    "Declares",
     "DerivedKey",
     "DrivenBatch",
     "DriverOptions",
     "Driving",
+    "Edges",
     "Engine",
     "FinishedBatch",
     "ForeignError",
     "IOThread",
+    "Job",
+    "Key",
     "Keys",
     "Lane",
+    "LeakyLimit",
     "Lease",
     "LongNumber",
     "Mark",
@@ -71,9 +103,11 @@ __all__ = [
     "Mismatch",
     "Need",
     "Paused",
+    "Planner",
     "Record",
     "Reference",
     "Refusal",
+    "Shared",
     "Sizes",
     "Supplied",
     "Task",
@@ -88,7 +122,10 @@ __all__ = [
     "consult",
     "current_runtime",
     "derive",
+    "describe_edge",
     "engine_of",
+    "fold",
+    "gather_items",
     "guarded",
     "hint_of",
     "hook",
@@ -105,6 +142,8 @@ __all__ = [
     "mask",
     "may_refer",
     "nearest",
+    "normalize_schema",
+    "note_wait",
     "open_batch",
     "parse_arguments",
     "poll",
@@ -120,6 +159,8 @@ __all__ = [
     "scan",
     "secret_keys",
     "shorten",
+    "subschemas",
     "time_of",
+    "variant",
     "with_prompts",
 ]

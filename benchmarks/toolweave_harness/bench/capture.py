@@ -9,14 +9,20 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from toolweave import Limit, Orchestrator, Result
-from toolweave._base.json import parse_arguments
-from toolweave._execution.run import Run
-from toolweave._planning.job import Job
-from toolweave._planning.references.syntax import Reference, scan
-from toolweave._scheduling.claims import Claim, Template, _segment
-from toolweave._scheduling.limit import Capacity, LeakyLimit
-from toolweave._tools.tool import AnyTool
+from toolweave import Limit, Result
+from toolweave.lowlevel import (
+    AnyTool,
+    CallRecord,
+    Capacity,
+    Claim,
+    Engine,
+    FinishedBatch,
+    Job,
+    LeakyLimit,
+    as_spelled,
+    fold,
+    key_text,
+)
 
 from .script import Batch, LimitSpec, Step, ToolSpec
 
@@ -28,12 +34,11 @@ _NOISE = 0.002
 """A shorter gap is the event loop's lag, and no sign of a stream."""
 
 
-def in_order(jobs: Sequence[Job]) -> Iterator[Job]:
-    """The jobs in the order they count as written, each `[each]` call after its items."""
-    for job in sorted(jobs, key=attrgetter("order")):
-        items: Any = job.items or ()
-        yield from items
-        yield job
+def in_order(calls: Sequence[CallRecord]) -> Iterator[CallRecord]:
+    """The calls in the order they count as written, each `[each]` call after its items."""
+    for call in sorted(calls, key=attrgetter("job.order")):
+        yield from call.items or ()
+        yield call
 
 
 def code_of(result: Result) -> str | None:
@@ -44,7 +49,7 @@ def busy(result: Result) -> float:
     """Seconds in the tool, over all attempts."""
     if not result.attempts or result.items is not None:
         return 0.0
-    waited = result._waited or {}
+    waited = result.waited
     between = max(waited.get("backoff", 0.0), sum(waited.values()) - result.started)
     return max(0.0, result.ended - result.started - between)
 
@@ -63,38 +68,45 @@ def declared(tool: AnyTool) -> str:
 
 
 class Capture:
-    """Args:
-    salt: Keys the hashes. It is never stored, so a value cannot be found by trying guesses.
-    values: Keep keys and short arguments readable, except sensitive ones.
+    """Turns finished batches into what a recording stores.
+
+    Args:
+        salt: Keys the hashes. It is never stored, so a value cannot be found by trying guesses.
+        values: Keep keys and short arguments readable, except sensitive ones.
     """
 
     def __init__(self, salt: bytes, *, values: bool) -> None:
         self._salt, self._values = blake2b(salt, digest_size=32).digest(), values
-        self._words: WeakKeyDictionary[Orchestrator, frozenset[str]] = WeakKeyDictionary()
+        # The segments that templates spell out. They are source code, and what-ifs must match them.
+        self._words = {"file"}
         self._labels: WeakKeyDictionary[Limit, str] = WeakKeyDictionary()
 
-    def batch(self, run: Run, seconds: float, time: float = 0.0) -> Batch:
-        jobs = list(in_order(run.planner.jobs))
-        indexes = {job: index for index, job in enumerate(jobs)}
+    def batch(self, run: FinishedBatch, seconds: float, time: float = 0.0) -> Batch:
+        calls = list(in_order(run.calls))
+        indexes = {call.job: index for index, call in enumerate(calls)}
+        self._words.update(*(tool.declaration.words for tool in run.info.config.tools.values()))
         batch = Batch([], {}, {}, round(time, 6), round(seconds, 6))
-        batch.steps = [self._step(run, job, indexes, batch) for job in jobs]
-        _note_stream(batch, jobs, seconds)
+        batch.steps = [self._step(run, call, indexes, batch) for call in calls]
+        _note_stream(batch, calls, seconds)
         return batch
 
-    def _step(self, run: Run, job: Job, indexes: dict[Job, int], batch: Batch) -> Step:
-        result, tool = job.result, getattr(job, "tool", None)
+    def _step(
+        self, run: FinishedBatch, call: CallRecord, indexes: dict[Job, int], batch: Batch
+    ) -> Step:
+        job, result, tool = call.job, call.result, call.job.tool
         assert result is not None
         name = tool.name if tool else UNKNOWN
         if name not in batch.tools:
             batch.tools[name] = ToolSpec(job.writes, declared(tool) if tool else "not a tool")
-        if job.items is not None:
-            parts: Any = job.items or job.sources
+        if call.items is not None:
+            parts = [item.job for item in call.items] or job.sources
             sources = tuple(indexes[one] for one in parts)
             return Step(name, sources=sources, attempts=0, gathers=True)
         waited = result.waited
         # Attempts with no backoff between them were hedges, which ran side by side.
-        attempts = job.attempts if waited["backoff"] else min(1, job.attempts)
-        parts = (job.parent or job).sources
+        attempts = call.attempts if waited["backoff"] else min(1, call.attempts)
+        parts = list({*(job.parent or job).sources, *(job.preconditions if job.writes else ())})
+        parts.sort(key=indexes.__getitem__)
         sources = tuple(indexes[one] for one in parts)
         step = Step(
             name,
@@ -105,67 +117,76 @@ class Capture:
             attempts=attempts,
             backoff=round(waited["backoff"], 6),
             approval=round(waited["approval"], 6),
-            error="needs_approval" if job.provisional else code_of(result),
+            error="needs_approval" if call.step.provisional else code_of(result),
         )
         if tool is None:
             return step
-        if not attempts and result.ok and tool.cache:  # it may have shared a call in flight
+        if call.source == "cache":  # it may have shared a call in flight
             step.seconds = round(max(0.0, result.ended - sum(waited.values())), 6)
         if job.arguments is not None:
             step.arguments = self._arguments(run, job)
             if attempts or step.prevented:
                 step.needs = tuple(self._needs(run, job, batch))
-        if sources:
-            step.referenced = _referenced(run, job, indexes)
+        if job.links is not None:
+            step.referenced = {
+                name: tuple(sorted({indexes[job.links.targets[one]] for one in references}))
+                for name, references in job.links.by_parameter.items()
+                if name in tool.parameters
+            }
             self._note_widening(run, job, step)
         return step
 
-    def _note_widening(self, run: Run, job: Job, step: Step) -> None:
+    def _note_widening(self, run: FinishedBatch, job: Job, step: Step) -> None:
+        assert job.tool is not None and job.links is not None
         declaration = job.tool.declaration
         if awaited := declaration.names & step.referenced.keys():
-            known = {n: v for n, v in (job.arguments or job.known).items() if n not in awaited}
+            known = {
+                n: v for n, v in (job.arguments or job.links.known).items() if n not in awaited
+            }
             try:
-                wide = declaration.claims(known, run.caller, run.deps)
+                wide = declaration.claims(known, run.info.caller, run.info.deps)
             except Exception:  # from the user's key function
                 return
             step.wide = self._claims(run, wide)
             step.keyed_by = step.sources_of(awaited)
 
-    def _arguments(self, run: Run, job: Job) -> dict[str, str]:
+    def _arguments(self, run: FinishedBatch, job: Job) -> dict[str, str]:
         """Those that could fill a key, for what-ifs that declare one."""
+        assert job.tool is not None
         kept = {}
         for name, value in (job.arguments or {}).items():
             # With a raw schema, the model may have made the name up.
             named = name in job.tool.parameters and name not in job.tool.secrets
-            if named and isinstance(value, str | int | Enum) and not job.secret:
-                text = _segment(value)
+            if named and isinstance(value, str | int | Enum) and not (job.secret or job.concealed):
+                text = key_text(value)
                 if len(text) <= _LONGEST_ARGUMENT:
-                    kept[name] = self._hide(run, text)
+                    kept[name] = self._hide(run, fold(text))
         return kept
 
-    def _needs(self, run: Run, job: Job, batch: Batch) -> Iterator[tuple[str, str, float]]:
-        for limit, tenant, cost in (*job.needs, *run.host._needs[job.name]):
+    def _needs(
+        self, run: FinishedBatch, job: Job, batch: Batch
+    ) -> Iterator[tuple[str, str, float]]:
+        assert job.tool is not None
+        for limit, tenant, cost in (*job.needs, *run.engine.shared.needs_of(job.tool)):
             if limit.rate is None and limit.concurrency is None:
                 continue
             label = self._labels.get(limit) or self._labels.setdefault(
-                limit, _label(limit, run.host)
+                limit, _label(limit, run.engine)
             )
             if label not in batch.limits:
                 batch.limits[label] = _spec(limit)
-            shared = bool(limit.name and run.host.coordinator)
+            shared = bool(limit.name and run.engine.coordinator)
             yield label, self._hash(repr(tenant), shared), cost
 
-    def _claims(self, run: Run, claims: Sequence[Claim]) -> Any:
+    def _claims(self, run: FinishedBatch, claims: Sequence[Claim]) -> Any:
         return tuple((tuple(self._hide(run, part) for part in key), mode) for key, mode in claims)
 
-    def _hide(self, run: Run, text: str) -> str:
-        host = run.host
-        if (words := self._words.get(host)) is None:
-            words = self._words[host] = _words(host)
-        plain = self._values or text in words
-        if plain and (not host._has_secrets or run.secrets.scrub(text) == text):
+    def _hide(self, run: FinishedBatch, text: str) -> str:
+        """`text` is one folded segment of a key."""
+        (spelled,) = as_spelled((text,))  # a secret is known in the case that it was given in
+        if (self._values or text in self._words) and run.info.secrets.scrub(spelled) == spelled:
             return text.encode(errors="replace").decode()
-        return self._hash(text, host.coordinator is not None)
+        return self._hash(text, run.engine.coordinator is not None)
 
     def _hash(self, text: str, shared: bool) -> str:
         """Without a coordinator, two processes never wait for each other, so theirs differ."""
@@ -174,37 +195,15 @@ class Capture:
         return "#" + blake2b(data, key=self._salt, salt=process, digest_size=6).hexdigest()
 
 
-def _referenced(run: Run, job: Job, indexes: dict[Job, int]) -> dict[str, tuple[int, ...]]:
-    targets = {reference.text: indexes[target] for reference, target in job.targets.items()}
-    referenced = {}
-    for name, value in parse_arguments(job.text, run.host.sizes, False).items():
-        found: list[Reference] = []
-        if name in job.tool.parameters and name not in job.tool.verbatim:
-            scan(value, found, job.tool.marks.get(name))
-        if found:
-            referenced[name] = tuple(sorted({targets[one.text] for one in found}))
-    return referenced
-
-
-def _words(host: Orchestrator) -> frozenset[str]:
-    """The segments that templates spell out. They are source code, and what-ifs must match them."""
-    words = {"file"}
-    for tool in host.tools.values():
-        for source, _ in tool.declaration._sources:
-            if isinstance(source, Template) and not source.is_file:
-                words.update(s[0] for s in source._segments if len(s) == 1 and type(s[0]) is str)
-    return frozenset(words)
-
-
-def _label(limit: Limit, host: Orchestrator) -> str:
+def _label(limit: Limit, engine: Engine) -> str:
     """Its name, or that of the first tool to have it."""
     if limit.name:
         return limit.name
-    for tool in host.tools.values():
+    for tool in engine.config.tools.values():
         for number, one in enumerate(tool.limits, 1):
             if getattr(one, "limiter", one) is getattr(limit, "limiter", limit):
                 return tool.name if number == 1 else f"{tool.name}:{number}"
-    return "orchestrator:threads" if limit is host._thread[0].limit else "orchestrator"
+    return "orchestrator:threads" if limit is engine.shared.sync_needs[-1].limit else "orchestrator"
 
 
 def _spec(limit: Limit) -> LimitSpec:
@@ -214,15 +213,15 @@ def _spec(limit: Limit) -> LimitSpec:
     return spec
 
 
-def _note_stream(batch: Batch, jobs: list[Job], seconds: float) -> None:
+def _note_stream(batch: Batch, calls: list[CallRecord], seconds: float) -> None:
     """A call arrived as long before it started as it waited, and no later than the next did."""
     latest, ended = math.inf, 0.0
     closes = []
-    for step, job in zip(reversed(batch.steps), reversed(jobs), strict=True):
-        result = job.result
+    for step, call in zip(reversed(batch.steps), reversed(calls), strict=True):
+        job, result = call.job, call.result
         assert result is not None
         waited, ended = result.waited, max(ended, result.ended)
-        if not result.attempts or job.parent or job.items is not None:
+        if not result.attempts or job.parent or call.items is not None:
             continue  # its times do not say when it came
         latest = min(latest, result.started - sum(waited.values()) + waited["backoff"])
         if latest > _NOISE:

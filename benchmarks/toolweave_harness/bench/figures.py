@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from toolweave import Result
-from toolweave._base.calls import CAUSES
+from toolweave.lowlevel import CAUSES
 
 from .capture import busy, code_of
 from .metrics import Execution, percentiles

@@ -5,14 +5,13 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from toolweave import Call, Orchestrator, Request
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import GATE, AnyTool, derive, variant
 from toolweave_harness.bfcl import Function
 from toolweave_harness.files import InputError
 from toolweave_harness.importers import ImportedPlan
@@ -48,8 +47,7 @@ class Own(Stage):
             _stand_in(tool, needed.get(tool.name, {}), latency) if setup.stands_in(tool) else tool
             for tool in setup.host.tools.values()
         ]
-        self.host = setup.host.with_tools(tools)
-        self.host.approve = self._approve
+        self.host = derive(setup.host.with_tools(tools), approve=self._approve)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -67,9 +65,9 @@ class Own(Stage):
         now = asyncio.get_running_loop().time
         calls = sum(map(len, self._batches))
         for limit in {limit for tool in self.host.tools.values() for limit in tool.limits}:
-            for bucket in list(limit._buckets.values()) if limit.rate else ():
-                while (wait := bucket.admits_at(min(limit.rate or 0, calls), now()) - now()) > 0:
-                    await asyncio.sleep(wait)
+            cost = min(limit.rate or 0, calls)
+            while cost and (wait := GATE.rate_admits_at(limit, cost, now()) - now()) > 0:
+                await asyncio.sleep(wait)
 
     async def state(self) -> str | None:
         if self._setup.state is None:
@@ -114,6 +112,4 @@ def _stand_in(tool: AnyTool, needed: Mapping[Any, Any], latency: float) -> AnyTo
         await asyncio.sleep(latency)
         return value
 
-    made = copy(tool)
-    made.run, made.is_async = wait, True
-    return made
+    return variant(tool, run=wait)

@@ -10,16 +10,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from toolweave import Call, Error, Result
-from toolweave._base.errors import Refusal
-from toolweave._planning.edges import Edges
-from toolweave._planning.job import Job
-from toolweave._planning.planner import Planner
+from toolweave.lowlevel import Edges, Job, Planner, engine_of, gather_items
 from toolweave_harness import peers
 
-from .capture import in_order
 from .stage import Stage
 from .strategies import arrange
 
@@ -45,19 +42,17 @@ class PeerRunner:
         peer = strategy.removesuffix(SAFE)
         self._drive = peers.driver(peer, [read, write], safe=safe, writes=["write"])
         self._host = arrange("gather", stage.host)
-        for tool in self._host.tools.values():
-            tool.verbatim = frozenset(tool.parameters)  # a value put in is never scanned again
         # Planned beforehand, since a peer would not pay for it.
         self._plans = [self._plan(index) for index in range(len(stage))]
 
     def _plan(self, index: int) -> tuple[Planner, list[list[Job]]]:
         """Its jobs in as few turns as references allow, none before a call it conflicts with."""
-        options = self._stage.options
-        planner = Planner(self._stage.host, options.get("caller"), options.get("deps"), None)
+        options: Any = self._stage.options
+        planner = Planner(engine_of(self._stage.host).config, options)
         edges = Edges()
         turn_of: dict[Job, int] = {}
         turns: dict[int, list[Job]] = defaultdict(list)
-        for job in planner.whole(self._stage.calls(index)):
+        for job in planner.add(self._stage.calls(index)):
             after = [turn_of[edge.source] + (edge.kind == "data") for edge in edges.add(job)]
             turn_of[job] = max(after, default=0)
             turns[turn_of[job]].append(job)
@@ -78,54 +73,56 @@ class PeerRunner:
         if (stream := self._stage.stream(index)) is not None:
             async for _ in stream:  # a peer starts once the model has finished
                 pass
+        results: dict[Job, Result] = {}
+        items: dict[Job, list[Job] | None] = {}
         for jobs in turns:
-            await self._turn([one for job in jobs for one in _bound(planner, job)], began)
+            items |= {job: _bind(planner, job, results) for job in jobs}
+            due = [one for job in jobs for one in _leaves(job, items[job]) if one not in results]
+            await self._turn(due, began, results)
             for job in jobs:
-                if job.items is not None:
-                    job.result = _gathered(job)
-        return [job.result for job in in_order(planner.jobs) if job.result]
+                if (parts := items[job]) is not None:
+                    results[job] = _gathered(job, [results[one] for one in parts])
+                if results[job].ok:
+                    planner.provide(job, results[job].json)
+        ordered = sorted(planner.jobs, key=attrgetter("order"))
+        return [results[one] for job in ordered for one in (*(items[job] or ()), job)]
 
-    async def _turn(self, jobs: list[Job], began: float) -> None:
+    async def _turn(self, jobs: list[Job], began: float, results: dict[Job, Result]) -> None:
         async def act(number: int) -> str:
             job = jobs[number]
             late = asyncio.get_running_loop().time() - began
             call = Call(job.call.id, job.name, job.given)
-            (result,) = await self._host.run([call], **self._stage.options)
-            job.result = replace(result, started=result.started + late, ended=result.ended + late)
+            # A value that was put in is never scanned again.
+            (result,) = await self._host.run([call], references=False, **self._stage.options)
+            results[job] = replace(result, started=result.started + late, ended=result.ended + late)
             return result.json
 
         _TURN.set(act)
         calls = [
             Call(f"call_{number}", "write" if job.writes else "read", f'{{"number": {number}}}')
             for number, job in enumerate(jobs)
-            if job.result is None
         ]
         if calls:
             await self._drive(calls)
 
 
-def _bound(planner: Planner, job: Job) -> list[Job]:
-    """The calls to make for a job, with its references filled in, as a model would write them."""
-    items = None
-    if not all(source.result and source.result.ok for source in job.sources):
-        job.refusal = _SKIPPED
-    elif job.sources:
-        try:
-            job.items = items = planner.items(job)
-            if items is None:
-                planner.bind(job)
-        except Refusal as refusal:
-            job.refusal = refusal.error
-    for one in (leaves := [job] if items is None else items):
-        if one.refusal is not None:
-            one.result = Result(one.call.id, one.name, one.position, error=one.refusal)
-    return leaves
+def _bind(planner: Planner, job: Job, results: dict[Job, Result]) -> list[Job] | None:
+    """Fill in the job's references, as a model would write them. Returns its items, if any."""
+    starved = not all(results[source].ok for source in job.sources)
+    items = planner.bind(job) if job.sources and not starved else None
+    for one in _leaves(job, items):
+        if error := _SKIPPED if starved else one.refusal:
+            results[one] = Result(one.call.id, one.name, one.position, error=error)
+    return items
 
 
-def _gathered(job: Job) -> Result:
-    parts: Any = job.items
-    items = tuple(item.result for item in parts)
+def _leaves(job: Job, items: list[Job] | None) -> list[Job]:
+    return [job] if items is None else items
+
+
+def _gathered(job: Job, items: list[Result]) -> Result:
     error = next((item.error for item in items if item.error), None)
-    text = "null" if error else f"[{','.join(item.json for item in items)}]"
     ended = max((item.ended for item in items), default=0.0)
-    return Result(job.call.id, job.name, job.position, None, text, error, ended=ended, items=items)
+    return gather_items(
+        Result(job.call.id, job.name, job.position, error=error, ended=ended), items
+    )

@@ -11,9 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
-from toolweave._planning.edges import Edges
-from toolweave._planning.plan import reason
-from toolweave._scheduling.claims import ALL_WRITES, READ, WRITE, Claim
+from toolweave.lowlevel import ALL_WRITES, READ, WRITE, Claim, Edges, describe_edge
 from toolweave_harness.files import Record
 
 FORMAT, VERSION = "toolweave-recording", 1
@@ -199,7 +197,7 @@ class Link(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return reason(self.edge, self.node)
+        return describe_edge(self.edge, self.node)
 
 
 @dataclass(eq=False, slots=True)
@@ -210,6 +208,7 @@ class _Node:
     claims: Sequence[Claim]
     sources: Sequence["_Node"]
     alone: bool
+    preconditions: Sequence["_Node"] = ()  # a recording has them among the sources
 
 
 def links(batch: Batch, tools: dict[str, ToolSpec]) -> list[Link]:

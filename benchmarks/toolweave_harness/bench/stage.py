@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, partial
 from statistics import median
@@ -13,10 +12,19 @@ from typing import Any
 from aiolimiter import AsyncLimiter
 
 from toolweave import Call, Error, Limit, Orchestrator, Request, Result, ToolError, tool
-from toolweave._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
-from toolweave._scheduling.claims import USE, WRITE, Claim, Key
-from toolweave._scheduling.limit import Capacity, LeakyLimit, Need
-from toolweave._tools.tool import AnyTool
+from toolweave.lowlevel import (
+    FIRST_BACKOFF,
+    MAX_BACKOFF,
+    USE,
+    WRITE,
+    AnyTool,
+    Capacity,
+    Claim,
+    Key,
+    LeakyLimit,
+    Need,
+    variant,
+)
 
 from .script import LimitSpec, Script, Step
 
@@ -91,6 +99,7 @@ class Scripted(Stage):
 
     names = frozenset({"batch", "step", "keyed"})
     names_files = False
+    words = ()
 
     def __init__(self, script: Script, seed: int) -> None:
         self._batches, self._seed = script.batches, seed
@@ -117,14 +126,18 @@ class Scripted(Stage):
     def _tool(
         self, name: str, writes: bool, steps: list[Step], limits: dict[str, Limit]
     ) -> AnyTool:
-        made: Any = copy(_prototype())
-        made.name, made.read_only, made.declaration = name, not writes, self
-        made.run, made.retries = self._act, max(step.attempts for step in steps)
-        # Any `confirm` makes its calls stand alone among the writes, whether or not they ask.
-        made.confirm = any(step.alone for step in steps) and self._asks
         labels = dict.fromkeys(label for step in steps for label, _, _ in step.needs)
-        made.needs = [partial(self._need, one, limits[one]) for one in labels if one in limits]
-        return made  # type: ignore[no-any-return]
+        return variant(
+            _prototype(),
+            name=name,
+            read_only=not writes,
+            declaration=self,
+            run=self._act,
+            max_retries=max(step.attempts for step in steps),
+            # Any `confirm` makes its calls stand alone among the writes, whether or not they ask.
+            confirm=any(step.alone for step in steps) and self._asks,
+            needs=[partial(self._need, one, limits[one]) for one in labels if one in limits],
+        )
 
     def calls(self, index: int) -> list[Call]:
         calls = []
@@ -209,9 +222,7 @@ class Scripted(Stage):
 
 def _refusing(tool: AnyTool) -> AnyTool:
     """A twin that nobody may call. It keeps its place in its batch, and troubles no other."""
-    twin = copy(tool)
-    twin.name, twin.scopes = tool.name + _REFUSED, frozenset([_REFUSED])
-    return twin
+    return variant(tool, name=tool.name + _REFUSED, scopes=frozenset([_REFUSED]))
 
 
 def _retry_after(step: Step) -> float | None:

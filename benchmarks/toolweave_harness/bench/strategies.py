@@ -6,18 +6,25 @@ the same for all, and only the order differs.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack
-from copy import copy
-from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
-from toolweave import Orchestrator
-from toolweave._execution.attempt import CURRENT
-from toolweave._loop.threads import ThreadCall
-from toolweave._scheduling.claims import ANYTHING, READ, USE, Claim, Declaration, Key
-from toolweave._tools.tool import AnyTool
+from toolweave import MemoryJournal, Orchestrator, Request
+from toolweave.lowlevel import (
+    ANYTHING,
+    READ,
+    USE,
+    AnyTool,
+    Claim,
+    Declares,
+    Key,
+    Shared,
+    derive,
+    engine_of,
+    note_wait,
+    variant,
+)
 
 STRATEGIES = {
     "serial": "one at a time",
@@ -31,72 +38,59 @@ REFERENCE, GRAPH = "serial", "graph"
 
 def arrange(strategy: str, host: Orchestrator) -> Orchestrator:
     """A new orchestrator with the tools and settings of `host`, and a journal of its own."""
-    locks: dict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+    engine = engine_of(host)
     ordered = strategy not in ("gather", "locks")
-    tools = []
-    for original in host.tools.values():
-        made: Any = copy(original)
-        if not ordered:
-            # These would order writes. Nothing is lost: the bench approves every call it runs.
-            made.declaration, made.confirm, made.untrusted = _UNDECLARED, False, False
-        elif strategy != GRAPH:
-            # A claim on anything holds within its batch only, and `uses` makes no call skip.
-            shares = strategy == "barriers" and original.read_only
-            made.declaration = _Added(original.declaration, (ANYTHING, READ if shares else USE))
-        if strategy == "locks":
-            made.run, made.is_async, made.timeout = partial(_locked, original, locks), True, None
-        tools.append(made)
-    return (Orchestrator if strategy == GRAPH else _FirstCome)(
-        tools,
-        concurrency=host.concurrency,
-        threads=host.threads,
-        serial_writes=host.serial_writes and ordered,
-        read_only=host.read_only,
-        policy=host.policy,
-        approve=host.approve,
-        coordinator=host.coordinator,
-        **asdict(host.sizes),
+    locking = [_Locks(host.tools)] if strategy == "locks" else []
+    return derive(
+        host.with_tools(_rearranged(strategy, one) for one in host.tools.values()),
+        # A plain semaphore serves calls as they come, and knows nothing of the chains behind them.
+        shared=Shared(engine.shared.concurrency, engine.shared.threads, ranks=strategy == GRAPH),
+        serial_writes=engine.config.serial_writes and ordered,
+        middleware=[*locking, *engine.middleware],
+        journal=MemoryJournal(),
     )
 
 
-class _FirstCome(Orchestrator):
-    """A plain semaphore serves calls as they come, and knows nothing of the chains behind them."""
+def _rearranged(strategy: str, tool: AnyTool) -> AnyTool:
+    if strategy == GRAPH:
+        return variant(tool)
+    if strategy in ("gather", "locks"):
+        # These would order writes. Nothing is lost: the bench approves every call it runs.
+        free = variant(tool, declaration=_Claims(None), confirm=False, untrusted=False)
+        return variant(free, timeout=None) if strategy == "locks" else free
+    # A claim on anything holds within its batch only, and `uses` makes no call skip.
+    shares = strategy == "barriers" and tool.read_only
+    return variant(tool, declaration=_Claims(tool.declaration, (ANYTHING, READ if shares else USE)))
 
-    def _may_queue(self, *_: Any) -> bool:
-        return False
 
+class _Claims:
+    """The claims that `inner` declares, if it is given, and the `added` ones."""
 
-_UNDECLARED = Declaration({"reads": [], "writes": None, "uses": None}, True, (), None)
-
-
-@dataclass(frozen=True)
-class _Added:
-    inner: Declaration
-    claim: Claim
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
+    def __init__(self, inner: Declares | None, *added: Claim) -> None:
+        self._inner, self._added = inner, added
+        self.names: Collection[str] = inner.names if inner else frozenset()
+        self.words: Collection[str] = inner.words if inner else ()
+        self.names_files = inner is not None and inner.names_files
 
     def claims(self, values: Mapping[str, Any], caller: Any, deps: Any) -> list[Claim]:
-        return [*self.inner.claims(values, caller, deps), self.claim]
+        return [*(self._inner.claims(values, caller, deps) if self._inner else ()), *self._added]
 
 
-async def _locked(tool: AnyTool, locks: dict[Key, asyncio.Lock], /, **arguments: Any) -> Any:
+class _Locks:
     """As people write it: inside the tool, a plain lock on each key. Readers do not share it."""
-    attempt = CURRENT.get()
-    assert attempt is not None
-    run, job = attempt._run, attempt.job
-    claims = tool.declaration.claims(arguments, run.caller, run.deps)
-    asked = run.now()
-    async with AsyncExitStack() as held:
-        # Those that name no key share one lock within their batch.
-        for key in sorted({key or ("", run.id) for key, _ in claims}):
-            await held.enter_async_context(locks[key])
-        job.note_wait("claims", run.now() - asked)
-        if job.attempts == 1:
-            job.started = run.now()
-        async with asyncio.timeout(tool.timeout):
-            if tool.is_async:
-                return await tool.run(**arguments)
-            call = ThreadCall(partial(tool.run, **arguments))
-            return await call.run(run.runtime, tool.thread)
+
+    def __init__(self, tools: Mapping[str, AnyTool]) -> None:
+        self._tools = tools
+        self._locks: dict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def __call__(self, request: Request, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        tool, now = self._tools[request.name], asyncio.get_running_loop().time
+        claims = tool.declaration.claims(request.arguments, request.caller, request.deps)
+        asked = now()
+        async with AsyncExitStack() as held:
+            # Those that name no key share one lock within their batch.
+            for key in sorted({key or ("", request.batch_id) for key, _ in claims}):
+                await held.enter_async_context(self._locks[key])
+            note_wait("claims", now() - asked)
+            async with asyncio.timeout(tool.timeout):
+                return await call_next()

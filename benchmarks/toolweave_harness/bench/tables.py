@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from toolweave._base.errors import listing
+from toolweave.lowlevel import listing
 from toolweave_harness.display import NO_DATA, Table, percent, show
 from toolweave_harness.terminal import console, text
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from toolweave import Result
-from toolweave._execution.run import Run
+from toolweave.lowlevel import FinishedBatch, engine_of
 
 from .capture import in_order
 from .peer_runs import PeerRunner
@@ -55,7 +55,7 @@ class Trial:
     results: list[list[Result]]
     wall: float = 0.0
     state: str | None = None
-    runs: dict[int, Run] = field(default_factory=dict)
+    runs: dict[int, FinishedBatch] = field(default_factory=dict)
 
 
 async def run_trial(
@@ -106,17 +106,17 @@ async def run_trial(
 
 
 def _runner(
-    stage: Stage, strategy: str, kept: dict[int, Run] | None
+    stage: Stage, strategy: str, kept: dict[int, FinishedBatch] | None
 ) -> Callable[[int], Awaitable[list[Result]]]:
     host = arrange(strategy, stage.host)
-    finished: dict[str, Run] = {}
-    host.observers.append(lambda run: finished.update({run.id: run}))
+    finished: dict[str, FinishedBatch] = {}
+    engine_of(host).shared.listeners.append(lambda run: finished.update({run.info.id: run}))
 
     async def run_batch(index: int) -> list[Result]:
         results = await host.run(stage.stream(index) or stage.calls(index), **stage.options)
         run = finished.pop(results.id)
         if kept is not None:
             kept[index] = run
-        return [job.result for job in in_order(run.planner.jobs) if job.result]
+        return [call.result for call in in_order(run.calls) if call.result]
 
     return run_batch

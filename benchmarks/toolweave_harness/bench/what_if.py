@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from toolweave._base.errors import listing
-from toolweave._scheduling.claims import ANYTHING, READ, WRITE, Key
+from toolweave.lowlevel import ANYTHING, READ, WRITE, Key, listing
 from toolweave_harness.files import InputError
 
 from .script import Link, Script, Step

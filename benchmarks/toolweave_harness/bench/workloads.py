@@ -9,7 +9,7 @@ from random import Random
 from typing import Literal
 
 from toolweave import Orchestrator
-from toolweave._base.errors import listing
+from toolweave.lowlevel import engine_of, listing
 from toolweave_harness.cli.saved import SavedTurn, as_turn, read_turn
 from toolweave_harness.files import InputError, read_json_lines, read_text
 from toolweave_harness.importers import ImportedPlan, read_plans, stand_ins
@@ -119,7 +119,8 @@ async def _outline(plan: ImportedPlan) -> list[Batch]:
     except ValueError as error:
         raise InputError(f"{plan.id}: {error}") from None
     batches: list[Batch] = []
-    host.observers.append(lambda run: batches.append(Capture(b"", values=True).batch(run, 0.0)))
+    capture = Capture(b"", values=True)
+    engine_of(host).shared.listeners.append(lambda run: batches.append(capture.batch(run, 0.0)))
     await host.run(plan.calls)
     return batches
 

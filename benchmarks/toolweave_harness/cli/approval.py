@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from toolweave import Decision, Request
-from toolweave.lowlevel import jsonable
 
 from ..terminal import printable, to_json
 
@@ -31,8 +30,8 @@ class Terminal:
 
     def ask(self, request: Request) -> Decision | None:
         """None if input ended without an answer."""
-        # In full: what is approved is what was shown.
-        arguments = to_json(jsonable(request.arguments)).replace("\n", "\n  ")
+        # In full, but for secrets: what is approved is what was shown.
+        arguments = to_json(request.masked).replace("\n", "\n  ")
         head = f"Call {place(request)}, {request.name}, needs approval. {request.reason}"
         self._say(f"\n{printable(head)}\n  {arguments}\n")
         while True:

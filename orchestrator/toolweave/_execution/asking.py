@@ -60,10 +60,10 @@ def _change_arguments(run: RunState, call: CallState, decision: Decision) -> Err
     job, secrets = call.job, run.info.secrets
     call.proposed, before = secrets.resolved(job), revealed(job.arguments)
     # A value that came back as it was shown has been validated, which may not bear repeating.
-    given = {
-        name: job.given[name] if name in job.given and value == before.get(name) else value
-        for name, value in revealed(dict(decision.arguments or {})).items()
-    }
+    given = revealed(dict(decision.arguments or {}))
+    for name in given.keys() & before.keys():
+        if given[name] == before[name] and (key := job.given_as(name)):
+            given[name] = job.given[key]
     run.planner.replace_arguments(job, given)
     secrets.learn(job)
     if (error := refusal_of(run, job)) is not None:

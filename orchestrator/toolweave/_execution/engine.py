@@ -19,12 +19,14 @@ class FinishedBatch(NamedTuple):
     """What a listener is shown of a batch that has ended.
 
     Attributes:
+        engine: Its orchestrator's settings.
         info: Which batch it was.
         calls: By position.
         seconds: From its start to its results.
         nested: It was started inside a tool of the same orchestrator.
     """
 
+    engine: "Engine"
     info: BatchInfo
     calls: Sequence[CallRecord]
     seconds: float

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base.calls import Error, Result
 from .._base.context import Context
-from .._base.errors import well_formed
+from .._base.errors import CHECK, well_formed
 from .._base.json import dump_value
 from .._base.requests import Middleware, Request
 from .._journal.format import digest
@@ -61,10 +61,12 @@ def result_with(run: RunState, call: CallState, value: Any) -> Result:
         text, media = dump_value(value)
     except Exception as error:
         message = f"It ran, but its value cannot be sent as JSON: {run.info.describe(error)}"
-        advice = "Do not call it again: it took effect." if call.job.writes else None
-        return run.result_of(call, Error("tool_error", message, False, advice))
-    failure = None if tool.failed is None else _judge(run, tool.failed, value)
-    return run.result_of(call, failure, value, text, media)
+        # A function that the tool returned, and so never called, may be the write itself.
+        advice = CHECK if callable(value) else "Do not call it again: it took effect."
+        failure = Error("tool_error", message, False, advice if call.job.writes else None)
+        return run.result_of(call, failure)
+    verdict = None if tool.failed is None else _judge(run, tool.failed, value)
+    return run.result_of(call, verdict, value, text, media)
 
 
 def _judge(run: RunState, failed: Callable[[Any], object], value: Any) -> Error | None:

@@ -63,7 +63,7 @@ def _restore(run: RunState, call: CallState, shown: dict[str, object]) -> bool:
     now = shown_arguments(job)
     if now == shown:
         return True
-    drifted = {name: value for name, value in shown.items() if now.get(name) != value}
+    drifted = {job.given_as(n) or n: value for n, value in shown.items() if now.get(n) != value}
     run.planner.replace_arguments(job, job.given | drifted)
     if job.refusal is not None or shown_arguments(job) != shown:
         return False

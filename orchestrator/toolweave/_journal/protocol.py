@@ -59,7 +59,7 @@ class Journal(Protocol):
 
     async def paused(self) -> Sequence[str]:
         """The ids of the batches whose `paused_until` has not yet come."""
-        raise NotImplementedError(f"{type(self).__name__} does not implement paused()")
+        raise TypeError(f"to list pending requests, {type(self).__name__} must implement paused()")
 
     async def prune(self, before: float) -> tuple[int, int]:
         """Delete what is older than this Unix time, except batches that are paused or running.

@@ -95,9 +95,15 @@ class Job:
         """The arguments, for code that may change them. Defaults are not the model's, and stay."""
         assert self.arguments is not None
         return {
-            name: value if type(value) in _IMMUTABLE or name not in self.given else deepcopy(value)
+            name: value if type(value) in _IMMUTABLE or not self.given_as(name) else deepcopy(value)
             for name, value in self.arguments.items()
         }
+
+    def given_as(self, name: str) -> str | None:
+        """The key in `given` that fills this parameter, which may be an alias of it."""
+        assert self.tool is not None
+        keys = (name, *self.tool.signature.aliases.get(name, ()))
+        return next((key for key in keys if key in self.given), None)
 
 
 _IMMUTABLE = frozenset({str, int, float, bool})

@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from toolweave import Call, Limit, Orchestrator, Sensitive, Verbatim, tool
+from toolweave.lowlevel import engine_of
 from toolweave_harness import recorder
 from toolweave_harness.recorder import record
 
@@ -98,7 +99,7 @@ def test_a_failing_or_full_file_is_logged_once_and_fails_no_batch(host, tmp_path
     assert recording.dropped == 1
     with pytest.raises(FileNotFoundError):
         record(host, tmp_path / "nowhere" / "r.jsonl")
-    assert not host.observers
+    assert not engine_of(host).shared.listeners
 
 
 def test_a_sub_agents_batch_counts_as_its_tools_time(tmp_path):
