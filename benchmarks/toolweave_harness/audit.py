@@ -21,7 +21,7 @@ from .terminal import printable, to_json
 _COLUMNS = (
     *("time", "event", "caller", "tool", "ok", "error", "message", "written", "resolved", "result"),
     *("attempts", "reason", "approved", "decided_by", "untrusted", "prompt"),
-    *("batch", "position", "item", "call_id", "trace_id"),
+    *("batch", "position", "item", "call_id", "trace_id", "proposed"),
 )
 _ROW = "{:20}  {:7}  {:16}  {:18}  {:17}  {:12}  {}\n"
 

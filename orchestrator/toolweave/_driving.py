@@ -13,6 +13,7 @@ from ._execution.driven_batch import DrivenBatch, Driving
 from ._execution.engine import Engine
 from ._execution.lifetime import LINEAGE
 from ._journal.ids import check_id
+from ._journal.stored import StoredBatch
 from ._orchestrator import Orchestrator, check_options
 from ._planning.config import Config
 from ._planning.planner import Planner
@@ -74,6 +75,15 @@ def open_batch(
     if resume is not None:
         check_id(batch_id)
     return DrivenBatch(partial(orchestrator._local_run, options, batch_id), options, decisions)
+
+
+async def read_pause(orchestrator: Orchestrator, batch_id: str) -> Mapping[str, Any]:
+    """What was stored when a batch paused, or nothing: its `attachment`, and its `driver`'s name.
+
+    This does not check whose batch it is. Use it only to choose how to resume the batch.
+    """
+    check_id(batch_id)
+    return StoredBatch(await orchestrator.journal.load(batch_id)).pause
 
 
 def claims_of(

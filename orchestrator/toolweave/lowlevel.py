@@ -25,6 +25,7 @@ from ._driving import (
     engine_of,
     note_wait,
     open_batch,
+    read_pause,
     retarget_references,
 )
 from ._execution.driven_batch import DrivenBatch, Driving, Supplied
@@ -149,6 +150,7 @@ __all__ = [
     "poll",
     "printable",
     "read_only_arguments",
+    "read_pause",
     "read_record",
     "require_positive",
     "result_of",

@@ -15,8 +15,7 @@ pytestmark = pytest.mark.anyio
 REJECTED_NESTFUL = {
     "geoId: unknown key": "2:2",
     "query: unknown key": "4:2 5:2 6:2 7:2 8:2",
-    "min_rating: expected string, got integer": "20:1",
-    "sortBy: unknown key": "21:1 22:1 23:1 24:1 25:1 26:1 27:1 28:1 29:1 30:1",
+    "sortBy: unknown key": "20:1 21:1 22:1 23:1 24:1 25:1 26:1 27:1 28:1 29:1 30:1",
     "product_id: unknown key": "21:2 23:2 26:2 27:3 29:2 30:2",
     "page: expected string, got integer": "31:1 31:2 32:1 33:1 33:2",
     "date: unknown key": "40:4 41:7 42:4 43:7",

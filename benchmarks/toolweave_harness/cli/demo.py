@@ -58,9 +58,11 @@ async def one_at_a_time(shop: Shop) -> Sequence[Result]:
 async def all_at_once(shop: Shop) -> Sequence[Result]:
     """As `asyncio.gather` would: no call knows of any other."""
     results: list[Result] = []
+    # Without keys, since those of files would keep even separate batches apart.
+    keyless = [tool(one, reads=[], writes=None, confirm=bool(one.confirm)) for one in shop.tools]
 
     async def alone(position: int) -> None:
-        results.extend(await _untraced(shop.tools).run([CALLS[position]]))
+        results.extend(await _untraced(keyless).run([CALLS[position]]))
 
     async with anyio.create_task_group() as group:
         for position in range(len(CALLS)):

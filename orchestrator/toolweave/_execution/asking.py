@@ -49,14 +49,15 @@ def _decided(run: RunState, call: CallState, decision: Decision) -> None:
     call.decision = decision
     error = denial(decision)
     if error is None and decision.arguments is not None:
-        error = _change_arguments(run, call, decision)
+        error = change_arguments(run, call, decision)
         if error is None and run.policy is not None:
             call.task = run.in_background(partial(_consult_again, run, call))
             return
     _go_on(run, call, error)
 
 
-def _change_arguments(run: RunState, call: CallState, decision: Decision) -> Error | None:
+def change_arguments(run: RunState, call: CallState, decision: Decision) -> Error | None:
+    """Give the call the arguments that were approved. Returns its refusal, if they are invalid."""
     job, secrets = call.job, run.info.secrets
     call.proposed, before = secrets.resolved(job), revealed(job.arguments)
     # A value that came back as it was shown has been validated, which may not bear repeating.

@@ -5,7 +5,7 @@ cancellation and results. `Run` adds the rest for calls that execute in this pro
 """
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
@@ -35,6 +35,7 @@ The references are weak, or a chain of batches that each start the next would al
 LINEAGE: ContextVar[Lineage] = ContextVar("toolweave_lineage", default=())
 
 CANCELLED = Error("cancelled", "The batch was cancelled.", True)
+WITHDRAWN = Error("cancelled", "The application cancelled this call.", False, "Do not repeat it.")
 
 
 class Lifetime:
@@ -51,6 +52,7 @@ class Lifetime:
         context: The context variables that its tasks and the application's hooks see.
         lineage: The attempts inside whose tools it was started.
         span_name: What its span is called.
+        part_of: If another process leads the batch, the W3C headers of its span there.
         emit: Takes each `Event`, and at the end the `Results`.
         closed: All its calls have been added.
         aborted: What the calls that had not finished were told.
@@ -60,6 +62,7 @@ class Lifetime:
 
     deadline = NEVER
     span_name = "execute_batch"
+    part_of: Mapping[str, str] | None = None
     emit: Callable[[Any], None] | None = None
     observer: Observer | None = None
     closed = False
@@ -100,7 +103,9 @@ class Lifetime:
         traces = provider(engine.tracer_provider, TRACES)
         meters = provider(engine.meter_provider, METERS)
         if traces is not None or meters is not None:
-            self.observer = Observer(self.info, traces, meters, self.context, self.span_name)
+            self.observer = Observer(
+                self.info, traces, meters, self.context, self.span_name, self.part_of
+            )
             self.info.trace_id = self.observer.trace_id
         if (seconds := self.options.get("timeout")) is not None:
             late = Error("timeout", f"The batch did not finish within {seconds:g} s.", True)

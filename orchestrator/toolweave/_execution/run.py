@@ -23,10 +23,9 @@ from . import admission, asking, nested, storing
 from .attempt import FOLLOWING, Attempt, ancestors
 from .call_state import CallState
 from .engine import Engine, FinishedBatch
+from .lifetime import WITHDRAWN
 from .sharing import CallShare
 from .state import RunState
-
-_WITHDRAWN = Error("cancelled", "The application cancelled this call.", False, "Do not repeat it.")
 
 
 class Run(RunState):
@@ -106,7 +105,7 @@ class Run(RunState):
 
     def cancel_call(self, position: int) -> None:
         if self.results is None and position <= len(self.calls):
-            self._stop([self.calls[position - 1].step], _WITHDRAWN)
+            self._stop([self.calls[position - 1].step], WITHDRAWN)
 
     def _stop(self, steps: Sequence[Step], reason: Error) -> None:
         def stop(step: Step) -> Error | None:

@@ -111,8 +111,12 @@ class JournalWriter:
             return float(request["expires"])
         expires = time.time() + self._batch.config.approval_ttl
         self._entries[f"request:{call.place}"] = request_entry(self._batch, call, expires)
-        self._audit(call, REQUEST, None)
+        self.audit_request(call)
         return expires
+
+    def audit_request(self, call: CallRecord) -> None:
+        """Note only the audit record of a request, for a call whose pause is stored elsewhere."""
+        self._audit(call, REQUEST, None)
 
     def note_nested(self, call: CallRecord, result: Result, batch_ids: Sequence[str]) -> None:
         """Note the result of a call that ran, and which of its batches are still paused."""

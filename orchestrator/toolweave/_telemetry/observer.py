@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.calls import Error
 from .._base.log import logger
+from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord
 from .summary import Summary
 
@@ -39,6 +40,8 @@ class Observer:
         meters: A meter provider, or None.
         context: The context variables of the batch's tasks. Its span is made the current one there.
         name: What to call that span.
+        part_of: If another process leads the batch, the W3C headers of its span there, which are
+            empty if it has none. That process counts the batch, and this one only its calls.
 
     Attributes:
         trace_id: The trace's id, as 32 hex digits.
@@ -50,13 +53,20 @@ class Observer:
     _spans: "Spans | None" = None
 
     def __init__(
-        self, batch: BatchInfo, traces: Any, meters: Any, context: Context, name: str
+        self,
+        batch: BatchInfo,
+        traces: Any,
+        meters: Any,
+        context: Context,
+        name: str,
+        part_of: Mapping[str, str] | None = None,
     ) -> None:
+        self._leads = part_of is None
         self._metrics = None if meters is None else _metrics_of(meters)
         if traces is not None:
             try:
                 kind, tracer = _tracing(traces)
-                self._spans = spans = kind(tracer, batch, context, name)
+                self._spans = spans = kind(tracer, batch, context, name, part_of)
             except Exception as error:
                 self._complain(error)
             else:
@@ -72,6 +82,11 @@ class Observer:
         """Add attributes to the batch's span."""
         if self._spans is not None:
             self._spans.annotate(attributes)
+
+    def ran_elsewhere(self, job: Job, span_id: int) -> None:
+        """Another process has the span of this job, to which the calls that use it are to link."""
+        if self._spans is not None:
+            self._spans.ran_elsewhere(job, span_id)
 
     def entered(self, call: CallRecord, streaming: bool) -> None:
         """An attempt is about to call the tool. This runs in the attempt's own context."""
@@ -108,7 +123,7 @@ class Observer:
 
     def finished(self, summary: Summary) -> None:
         """The batch has its results."""
-        if self._metrics is not None:
+        if self._metrics is not None and self._leads:
             self._metrics.finished(summary, self._spans and self._spans.context)
         if self._spans is not None and self.recording:
             try:

@@ -13,7 +13,16 @@ from time import time_ns
 from typing import Any
 
 from opentelemetry.context import attach
-from opentelemetry.trace import Span, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import (
+    NonRecordingSpan,
+    Span,
+    SpanContext,
+    StatusCode,
+    Tracer,
+    get_current_span,
+    set_span_in_context,
+)
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from .._base.calls import CAUSES, Error
 from .._base.errors import well_formed
@@ -57,20 +66,32 @@ class Spans:
     _last: _Traced | None = None
     _edges: Edges | None = None
 
-    def __init__(self, tracer: Tracer, batch: BatchInfo, variables: Context, name: str) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        batch: BatchInfo,
+        variables: Context,
+        name: str,
+        part_of: Mapping[str, str] | None = None,
+    ) -> None:
         self._batch = batch
         self._tracer = tracer
         self._began = time_ns()
-        self._span = tracer.start_span(name, start_time=self._began)
+        if part_of:  # this span only names the other process's, and records nothing itself
+            self._span = get_current_span(TraceContextTextMapPropagator().extract(part_of))
+            self.recording = self._span.get_span_context().trace_flags.sampled
+        else:
+            self._span = tracer.start_span(name, start_time=self._began)
+            self.recording = self._span.is_recording()
         self.context = set_span_in_context(self._span)
         variables.run(attach, self.context)
-        self.recording = self._span.is_recording()
         ids = self._span.get_span_context()
         self.trace_id = f"{ids.trace_id:032x}" if ids.is_valid else None
         self._calls: dict[Job, _Traced] = {}
         self._steps: dict[Step, _Traced] = {}
         self._parents: dict[Job, Span] = {}
         self._unindexed: list[Job] = []
+        self._elsewhere: dict[Job, Span] = {}
 
     def span_id(self, call: CallRecord) -> str:
         """The id of the call's span, or of the batch's."""
@@ -80,6 +101,11 @@ class Spans:
     def annotate(self, attributes: Mapping[str, Any]) -> None:
         """Add attributes to the batch's span."""
         self._span.set_attributes(attributes)
+
+    def ran_elsewhere(self, job: Job, span_id: int) -> None:
+        """Note the span that a job of this trace has in another process."""
+        trace_id = self._span.get_span_context().trace_id
+        self._elsewhere[job] = NonRecordingSpan(SpanContext(trace_id, span_id, is_remote=True))
 
     def entered(self, call: CallRecord, streaming: bool) -> None:
         """Make the call's span the current one."""
@@ -247,15 +273,17 @@ class Spans:
 
     def _link(self, span: Span, job: Job, edges: Sequence[Edge]) -> None:
         for edge in edges[:_MAX_LINKS]:
+            traced = self._calls.get(edge.source)
+            source = self._elsewhere.get(edge.source) if traced is None else self._span_of(traced)
             # A call that was cancelled may be answered before the one whose value it was to use.
-            if (source := self._calls.get(edge.source)) is None:
+            if source is None:
                 continue
             facts = {"toolweave.edge": edge.kind}
             # Keys are made of arguments, in a spelling that scrubbing might not know.
             if self._batch.config.record_content and not content.takes_secret(job, edge.source):
                 reason = self._batch.secrets.scrub(describe_edge(edge, job))
                 facts["toolweave.reason"] = well_formed(reason)
-            span.add_link(self._span_of(source).get_span_context(), facts)
+            span.add_link(source.get_span_context(), facts)
 
     def _critical_path(self) -> list[_Traced]:
         """From the start of the batch to its last call, each the one whose end let the next go."""

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from toolweave.lowlevel import engine_of
 from toolweave_harness.files import InputError
 from toolweave_harness.loading import load_orchestrator
 
@@ -28,7 +29,7 @@ def test_what_a_name_can_be(folder, spec, names):
 
 def test_a_modules_orchestrator_is_preferred_to_its_bare_tools(folder):
     (folder / "my_app.py").write_text(HEAD + "guarded = Orchestrator([one], read_only=True)")
-    assert load_orchestrator("my_app").read_only
+    assert engine_of(load_orchestrator("my_app")).config.read_only
 
 
 def test_a_path_into_a_package_keeps_its_relative_imports(folder):
