@@ -22,7 +22,8 @@ from ._journal.ids import check_id
 from ._journal.memory import MemoryJournal
 from ._journal.protocol import Journal
 from ._journal.stored import StoredBatch
-from ._loop.backend import current_time, run_blocking
+from ._loop.backend import current_time
+from ._loop.blocking import run_blocking
 from ._planning.config import Config
 from ._planning.plan import Plan
 from ._planning.planner import Planner

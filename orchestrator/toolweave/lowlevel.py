@@ -33,7 +33,8 @@ from ._execution.engine import Engine, FinishedBatch, Shared
 from ._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
 from ._journal.audit import Record, read_record, time_of, with_prompts
 from ._journal.ids import DerivedKey
-from ._loop.backend import Cancellable, current_runtime, run_blocking
+from ._loop.backend import Cancellable, current_runtime
+from ._loop.blocking import run_blocking
 from ._loop.io_thread import IOThread, Task
 from ._loop.waiting import poll, result_of
 from ._permissions.approval import Paused, ask
@@ -42,7 +43,6 @@ from ._planning.edges import Edges, describe_edge
 from ._planning.job import Job
 from ._planning.planner import Planner
 from ._planning.records import CallRecord
-from ._planning.redaction import guarded
 from ._planning.references.instructions import INSTRUCTIONS
 from ._planning.references.syntax import Reference, may_refer, same_tool, scan
 from ._scheduling.claim_table import ClaimTable, Lane, conflict, lanes_entered, lanes_opposed
@@ -127,7 +127,6 @@ __all__ = [
     "engine_of",
     "fold",
     "gather_items",
-    "guarded",
     "hint_of",
     "hook",
     "identity_of",

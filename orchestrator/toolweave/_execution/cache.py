@@ -1,6 +1,5 @@
 """An orchestrator's reads in flight and the values that it keeps. `sharing` puts calls into it."""
 
-import os
 import pickle
 import threading
 import weakref
@@ -14,6 +13,7 @@ from itertools import count
 from typing import Any
 
 from .._base.calls import Result
+from .._loop.forks import reset_after_fork
 from .._scheduling.bucket import NEVER
 from .._scheduling.claim_table import ClaimTable
 from .._scheduling.claims import READ, USE, Claim
@@ -54,10 +54,10 @@ class ResultCache:
     """Flights by what they read, oldest first. Any thread may call it."""
 
     def __init__(self) -> None:
-        self.clear()
-        _caches.add(self)
+        self.after_fork()
+        reset_after_fork(self)
 
-    def clear(self) -> None:
+    def after_fork(self) -> None:
         """Forget everything, as a forked child must: its parent's leaders will never report."""
         self._lock = threading.Lock()
         self._flights: OrderedDict[Hashable, Flight] = OrderedDict()
@@ -163,15 +163,3 @@ def _copier(value: Any) -> Callable[[], Any] | None:
     with suppress(Exception):
         return partial(deepcopy, deepcopy(value))
     return None
-
-
-_caches: weakref.WeakSet[ResultCache] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for cache in _caches:
-        cache.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -106,6 +106,8 @@ async def save_end(run: RunState) -> None:
     finally:
         if writer.locked:
             await run.unless_hurried(writer.unlock)
+    if saved is False:
+        await run.unless_hurried(writer.save_records)
     if pending and not saved:
         run.pending = None
         for call in run.states.values():

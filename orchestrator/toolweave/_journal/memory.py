@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from .._loop.forks import reset_after_fork
 from .._loop.waiting import poll
 from .audit import Record, read_record, time_of, with_prompts
 from .protocol import Journal
@@ -73,6 +74,12 @@ class MemoryJournal(Journal):
         self._records: deque[str] = deque()
         self._records_room = max_size // 10
         self._forgotten: _BloomFilter | None = None
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        """The runs that held locks in the parent process do not exist in its child."""
+        self._mutex = threading.Lock()
+        self._locked.clear()
 
     async def lock(self, batch_id: str) -> None:
         def take() -> bool:

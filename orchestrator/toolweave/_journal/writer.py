@@ -219,10 +219,13 @@ class JournalWriter:
         else:
             due = self._entries or self._records or paused_until is not None
             saved = not due or await self.save(paused_until)
-        if not saved and self._entries and self._records:
-            self._entries = {}  # the journal may have refused only these
-            await self.save()
         return saved
+
+    async def save_records(self) -> None:
+        """After `close` has failed and the lock is gone: the journal may still take the audit."""
+        if self._entries and self._records:
+            self._entries = {}
+            await self.save()
 
     def _pause(self, calls: Sequence[CallRecord], driver: str | None) -> None:
         earlier = self.stored.pause

@@ -2,30 +2,34 @@
 
 Tasks are started natively: an anyio task group costs three times as much per task, more than all
 the rest of a call. On asyncio a tool is therefore cancelled the way asyncio code expects, once,
-so that its `finally` blocks can still await.
+so that its `finally` blocks can still await. As on trio, that waits for a shielded block to end.
 """
 
 import asyncio
 import math
-import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import cached_property, partial
 from types import TracebackType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import anyio
 
-T = TypeVar("T")
+from .foreign import is_shielded
+
+_SHIELD_POLL = 0.001
+"""Seconds between looks at a shielded task. anyio does not say when a shield ends."""
+
 Work = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Cancellable(Protocol):
+    """A timer, a task or a block that can be ended early."""
+
     def cancel(self) -> object: ...
 
 
@@ -39,6 +43,8 @@ class Scope(Cancellable, Protocol):
 
 
 class Signal(Protocol):
+    """An event that is set once, from the loop's own thread."""
+
     def set(self) -> None: ...
     def wait(self) -> Coroutine[Any, Any, object]: ...
 
@@ -48,6 +54,9 @@ class Runtime:
 
     Attributes:
         now: Its clock, which any thread may read.
+        signal: Makes a `Signal`.
+        scope: Makes a `Scope`.
+        cancelled: The exception by which it cancels a task.
     """
 
     now: Callable[[], float]
@@ -65,10 +74,11 @@ class Runtime:
         return anyio.CapacityLimiter(math.inf)
 
     def spawn(self, work: Work, context: Context) -> "asyncio.Task[None] | None":
-        """The caller keeps the task alive, and sees that it ends."""
+        """Start a task, never before this returns. The caller keeps it, and sees that it ends."""
         raise NotImplementedError
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
+        """Run `action` on the loop at this time on its clock."""
         raise NotImplementedError
 
     def is_closed(self) -> bool:
@@ -108,6 +118,8 @@ class _AsyncioScope:
         if task is asyncio.current_task():
             # From inside, the cancellation could land on an await beyond the block.
             task.get_loop().call_soon(self.cancel)
+        elif is_shielded(task):
+            task.get_loop().call_later(_SHIELD_POLL, self.cancel)
         else:
             self._sent = True
             task.cancel()
@@ -124,6 +136,8 @@ class _AsyncioScope:
 
 
 class AsyncioRuntime(Runtime):
+    """An asyncio loop, uvloop's included."""
+
     signal = asyncio.Event
     scope = _AsyncioScope
     cancelled = asyncio.CancelledError
@@ -131,7 +145,9 @@ class AsyncioRuntime(Runtime):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self.loop = loop
-        self.now = time.monotonic if type(loop).time is asyncio.BaseEventLoop.time else loop.time
+        # uvloop's clock stands still between turns and has coarse steps. A test's may be virtual.
+        real = type(loop).time is asyncio.BaseEventLoop.time or "uvloop" in type(loop).__module__
+        self.now = time.monotonic if real else loop.time
         self._from_thread = loop.call_soon_threadsafe
 
     def spawn(self, work: Work, context: Context) -> "asyncio.Task[None]":
@@ -184,6 +200,7 @@ _local = threading.local()
 
 
 def current_runtime() -> Runtime:
+    """The loop that this thread is running."""
     loop = asyncio._get_running_loop()
     if loop is None:
         return _TrioRuntime()
@@ -195,36 +212,10 @@ def current_runtime() -> Runtime:
 
 def current_time() -> float:
     """The time on the clock of this thread's loop, or on the real one if it has none."""
-    return current_runtime().now() if _in_loop() else time.monotonic()
+    return current_runtime().now() if in_loop() else time.monotonic()
 
 
-def _in_loop() -> bool:
+def in_loop() -> bool:
+    """Whether this thread is running an event loop."""
     trio = sys.modules.get("trio")
     return asyncio._get_running_loop() is not None or bool(trio and trio.lowlevel.in_trio_run())
-
-
-class _ThreadLoop:
-    """A thread's loop for blocking calls. It is kept, so clients bound to it stay usable."""
-
-    def __init__(self) -> None:
-        self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.process = os.getpid()
-        weakref.finalize(self, _close, self.runner.get_loop(), self.process)
-
-
-def _close(loop: Any, process: int) -> None:
-    if process != os.getpid():
-        # A forked child shares the parent's selector, which the loop's finaliser would empty.
-        loop.close = lambda: None
-    elif not loop.is_running():
-        loop.close()
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    if _in_loop():
-        coroutine.close()
-        raise RuntimeError("run_sync would block this thread's event loop; use `await run(...)`")
-    kept: _ThreadLoop | None = getattr(_local, "loop", None)
-    if kept is None or kept.process != os.getpid():
-        kept = _local.loop = _ThreadLoop()
-    return kept.runner.run(coroutine, context=copy_context())

@@ -1,10 +1,63 @@
-"""Tells an exception that a signal handler raised from one that a tool raised.
+"""Lets an exception that a signal handler raises reach the application.
 
 Job runners enforce time limits, and servers exit, by raising from a signal handler. That exception
 surfaces in whatever code is running, and is meant for the application, not for the model.
 """
 
+import signal
 import threading
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGXCPU")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_MACHINERY = frozenset({"toolweave", "asyncio", "anyio", "selectors", "threading", "concurrent"})
+
+
+class Interruptions:
+    """While this is entered, what a signal handler raises cancels the batch, and is raised after.
+
+    Raised in the middle of the scheduler or the event loop, it could be swallowed, or leave them
+    broken. In other code it is raised at once too, since a tool may be blocking the loop. So is
+    any later one, for someone who presses Ctrl-C twice.
+
+    Args:
+        cancel: Cancels the batch. It must be safe to call at any moment.
+    """
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+        self._raised: BaseException | None = None
+        self._wrapped: list[tuple[int, Any, Any]] = []
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    wrapper = partial(self._handle, handler)
+                    self._wrapped.append((number, handler, wrapper))
+                    signal.signal(number, wrapper)
+
+    def _handle(self, handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            if self._raised is not None:
+                raise
+            self._raised = error
+            self._cancel()
+            module = "" if frame is None else frame.f_globals.get("__name__", "")
+            if module.partition(".")[0] not in _MACHINERY:
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler, wrapper in self._wrapped:
+            if signal.getsignal(number) is wrapper:
+                signal.signal(number, handler)
+        if self._raised is not None:
+            raise self._raised from None
 
 
 def raised_by_signal(error: BaseException) -> bool:

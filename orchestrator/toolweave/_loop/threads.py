@@ -1,5 +1,6 @@
 """A sync tool's call in a thread, which can be left behind but not stopped."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -9,10 +10,29 @@ from typing import Any
 import anyio.to_thread
 
 from .backend import Runtime
+from .foreign import before_exit
+
+_unfinished: set[Any] = set()
+"""A lock for each call that must finish, held while it runs. anyio's threads are daemons."""
+
+
+def _wait_for_unfinished() -> None:
+    for busy in _unfinished.copy():
+        with busy:
+            pass
+
+
+before_exit(_wait_for_unfinished)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 class ThreadCall:
     """One call of a function in a thread.
+
+    Args:
+        work: The function.
+        must_finish: The process is not to exit while it runs, as it would leave a write half done.
 
     Attributes:
         thread: The id of the thread that it began in, if it began.
@@ -27,11 +47,13 @@ class ThreadCall:
     _value: Any = None
     _error: BaseException | None = None
 
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Callable[[], Any], must_finish: bool = False) -> None:
         self._work = work
+        self._must_finish = must_finish
         self._lock = threading.Lock()
 
     async def run(self, runtime: Runtime, executor: Executor | None) -> Any:
+        """Call the function in one of anyio's threads, or in the `executor`, and wait for it."""
         if executor is None:
             # The gate has counted the threads already.
             await anyio.to_thread.run_sync(
@@ -64,11 +86,18 @@ class ThreadCall:
             if self._left:
                 return
             self.thread = threading.get_ident()
+        busy = threading.Lock()
+        if self._must_finish:
+            busy.acquire()
+            _unfinished.add(busy)
         try:
             self._value = self._work()
         except BaseException as error:
             # `StopIteration` cannot pass through a coroutine.
             self._error = RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+        if self._must_finish:
+            _unfinished.discard(busy)
+            busy.release()
         with self._lock:
             self._ended = True
         if self._on_end is not None:

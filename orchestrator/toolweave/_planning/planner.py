@@ -266,7 +266,3 @@ def _unmarked(
         for key, inner in template.items():
             if key not in secrets:
                 yield from _unmarked(inner, secrets, key)
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name))

@@ -1,8 +1,7 @@
 """Keeps a batch's sensitive values out of error text and of everything that is recorded."""
 
 import json
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import fields as fields_of
 from dataclasses import is_dataclass
 from typing import Any
@@ -13,22 +12,21 @@ from pydantic.fields import FieldInfo
 
 from .._base.errors import MASK
 from .._base.json import jsonable, leaves, read_back
+from .finder import Finder
 from .job import Job
-
-_INSIDE_WORD = re.compile(r"\B")
 
 
 class Secrets:
     """The values seen so far. They are hidden where they were given, and wherever they recur."""
 
     def __init__(self) -> None:
-        self._spellings: dict[str, None] = {}
-        self._by_length: dict[int, set[str]] = {}
+        self._finder = Finder()
+        self._spellings = self._finder.texts
 
     @property
     def spellings(self) -> Collection[str]:
         """Every form in which a secret seen so far might be written."""
-        return self._spellings.keys()
+        return self._spellings
 
     def learn(self, job: Job) -> None:
         """Take note of the secrets in the job's arguments."""
@@ -37,7 +35,7 @@ class Secrets:
             _hide(job.given, job.tool.secrets, found)
             # Validation may have trimmed or converted it, or supplied it as a default.
             for name, value in (job.arguments or {}).items():
-                if name in job.given or name in job.tool.secrets:
+                if job.given_as(name) or name in job.tool.secrets:
                     _hide({name: revealed(value)}, job.tool.secrets, found)
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
@@ -54,9 +52,7 @@ class Secrets:
     def add(self, spellings: Collection[str]) -> None:
         """Take note of secrets that were learnt elsewhere."""
         for spelling in spellings:
-            if spelling not in self._spellings:
-                self._spellings[spelling] = None
-                self._by_length.setdefault(len(spelling), set()).add(spelling)
+            self._finder.add(spelling)
 
     def scrub(self, value: Any) -> Any:
         """A JSON value without the secrets."""
@@ -66,29 +62,18 @@ class Secrets:
             return {self.scrub(key): self.scrub(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [self.scrub(inner) for inner in value]
+        if str(value) in self._spellings:
+            return MASK
         if not isinstance(value, str):
-            return MASK if str(value) in self._spellings else value
+            return value
         parts: list[str] = []
         end = 0
         # Secrets that overlap share one mask, or one of them would be left half shown.
-        for start, stop in sorted(self._spans(value)):
+        for start, stop in sorted(self._finder.spans(value)):
             if start >= end:
                 parts += value[end:start], MASK
             end = max(end, stop)
         return "".join(parts) + value[end:]
-
-    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        for length, secrets in self._by_length.items():
-            if length <= len(text):
-                for start in _starts(text, length, secrets):
-                    stop = start + length
-                    # Hiding every "7" in a text would leave nothing to read.
-                    if not (
-                        length < 4
-                        and text[start:stop].isalnum()
-                        and (_INSIDE_WORD.match(text, start) or _INSIDE_WORD.match(text, stop))
-                    ):
-                        yield start, stop
 
     def written(self, job: Job, any_secrets: bool) -> Any:
         """The arguments as the model wrote them, fit to record."""
@@ -149,20 +134,6 @@ def _key(key: Any) -> str:
     return key if type(key) is str else str(jsonable(key))
 
 
-def _starts(text: str, length: int, secrets: set[str]) -> Iterator[int]:
-    """Where these secrets of one length are. It searches for each, or looks up each position."""
-    positions = range(len(text) - length + 1)
-    # Costs are in characters searched. A step in Python is worth about a hundred.
-    if len(secrets) * (100 + len(text)) > len(positions) * (100 + length):
-        yield from (at for at in positions if text[at : at + length] in secrets)
-        return
-    for secret in secrets:
-        at = text.find(secret)
-        while at >= 0:
-            yield at
-            at = text.find(secret, at + length)
-
-
 def _hide(value: Any, keys: Collection[str], found: list[Any]) -> Any:
     """A copy without what is under `keys`, which is added to `found`."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "[", '"'):
@@ -178,7 +149,3 @@ def _hide(value: Any, keys: Collection[str], found: list[Any]) -> Any:
         return value
     found += (inner for key, inner in value.items() if key in keys)
     return {key: MASK if key in keys else _hide(inner, keys, found) for key, inner in value.items()}
-
-
-def guarded(arguments: Any, hidden: Any) -> Any:
-    return arguments

@@ -192,6 +192,3 @@ def _step(step: re.Match[str]) -> str | int | Spread:
     if step["spread"]:
         return Spread(step["spread"])
     return str(loads(step["quoted"])) if step["quoted"] else step["key"] or step["single"]
-
-
-_Text = Text

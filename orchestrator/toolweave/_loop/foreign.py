@@ -1,0 +1,26 @@
+"""The private names of other libraries that this package needs, for want of public ones.
+
+`tests/core/loop/test_foreign.py` fails if one of them changes.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+
+def is_shielded(task: "asyncio.Task[Any]") -> bool:
+    """Whether the task is inside `anyio.CancelScope(shield=True)`, of which asyncio is unaware."""
+    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+    scope = getattr(states.get(task), "cancel_scope", None)
+    while scope is not None and not scope.shield:
+        scope = getattr(scope, "_parent_scope", None)
+    return scope is not None
+
+
+def before_exit(action: Callable[[], None]) -> None:
+    """Like `atexit.register`, but also in a `multiprocessing` child, as for a thread pool."""
+    with suppress(RuntimeError):  # the process is exiting already
+        threading._register_atexit(action)  # type: ignore[attr-defined]
