@@ -105,10 +105,10 @@ class Operations:
             parameters[argument], properties[argument] = _parameter(declared)
             if location == "path" or declared.get("required") is True:
                 required.append(argument)
-        arguments = {"type": "object", "properties": properties, "required": required}
-        body = self._add_body(resolved(operation.get("requestBody"), self._spec), arguments)
+        declared = resolved(operation.get("requestBody"), self._spec)
+        body = self._add_body(declared, properties, required)
         accept, returns = self._reply(operation.get("responses") or {})
-        schema = self._requests.standalone(arguments)
+        schema = self._requests.of_arguments(properties, required)
         return Operation(method, path, parameters, body, accept, schema, returns)
 
     def _parameters(self, path: str, item: Node, operation: Node) -> list[Node]:
@@ -127,8 +127,8 @@ class Operations:
                 found[identity] = parameter
         return list(found.values())
 
-    def _add_body(self, declared: Node, arguments: Schema) -> Body | None:
-        """Adds the body to `arguments`: field by field where that means the same, else whole."""
+    def _add_body(self, declared: Node, properties: Schema, required: list[str]) -> Body | None:
+        """Adds the body to the arguments: field by field where that means the same, else whole."""
         if not (content := declared.get("content")):
             return None
         media_type = min(content, key=_preference)
@@ -141,20 +141,27 @@ class Operations:
         if not is_json(media_type) and not media_type.startswith((FORM, MULTIPART)):
             schema = {"type": "string", "description": f"The text to send, as {media_type}."}
         whole = resolved(schema, self._spec)
-        fields = whole.get("properties") or {}
+        unsent = self._requests.unsent(whole)
+        named = whole.get("required")
+        essential = [str(n) for n in named if n not in unsent] if isinstance(named, list) else []
+        fields = {
+            str(name): inner
+            for name, inner in (whole.get("properties") or {}).items()
+            if name not in unsent
+        }
+        fields |= {name: {} for name in essential if name not in fields}
         files = [name for name in fields if self._is_file(fields[name])]
         needed = declared.get("required") is True
         encoding = described.get("encoding") or {}
-        properties = arguments["properties"]
         # An optional body may be left out, although some of its fields are required.
-        all_or_nothing = not needed and whole.get("required")
+        all_or_nothing = essential and not needed
         if _is_plain(whole) and properties.keys().isdisjoint(fields) and not all_or_nothing:
             properties |= fields
-            arguments["required"] += whole.get("required") or ()
-            return Body(media_type, needed, None, frozenset(map(str, fields)), files, encoding)
+            required += essential
+            return Body(media_type, needed, None, frozenset(fields), files, encoding)
         argument = unused("body", set(properties))
         properties[argument] = _with_description(schema, declared)
-        arguments["required"] += [argument] * needed
+        required += [argument] * needed
         return Body(media_type, needed, argument, (), files, encoding)
 
     def _is_file(self, schema: Any, depth: int = 3) -> bool:

@@ -4,10 +4,8 @@ A tool's schema stands alone, so each component that it uses is copied under its
 3.0's own keywords, such as `nullable`, stay: `tool` reads them.
 """
 
-import math
 import re
 from collections.abc import Mapping
-from datetime import date
 from typing import Any
 
 from ._spec import Node, resolved, target_of
@@ -46,7 +44,16 @@ class Schemas:
 
     def standalone(self, schema: Any) -> Schema:
         """A copy of `schema` with everything that it refers to."""
-        root, pointers = self._convert(schema)
+        return self._with_definitions(*self._convert(schema))
+
+    def of_arguments(self, properties: Schema, required: list[str]) -> Schema:
+        """A tool's schema. It keeps a parameter whose type is that of a `readOnly` field."""
+        converted, pointers = self._convert(list(properties.values()))
+        named = dict(zip(properties, converted, strict=True))
+        root = {"type": "object", "properties": named, "required": required}
+        return self._with_definitions(root, pointers)
+
+    def _with_definitions(self, root: Schema, pointers: list[str]) -> Schema:
         definitions: Schema = {}
         depth = 1
         while pointers:
@@ -61,7 +68,7 @@ class Schemas:
                     definitions[name], used = self._components[pointer]
                     deeper += used
             pointers, depth = deeper, depth + 1
-        return {**root, "$defs": definitions} if definitions else {**root}
+        return {**root, "$defs": definitions} if definitions else root
 
     def _convert(self, schema: Any) -> tuple[Any, list[str]]:
         """The copy, and the pointers in it."""
@@ -76,7 +83,7 @@ class Schemas:
         if not isinstance(schema, Mapping):
             return self._value(schema)
         self._count()
-        unsent = self._unsent(schema)
+        unsent = self.unsent(schema)
         copy: Schema = {}
         for keyword, held in schema.items():
             if keyword in _DROPPED or str(keyword).startswith("x-"):
@@ -100,7 +107,7 @@ class Schemas:
             copy.setdefault("additionalProperties", True)  # a base, to which each kind adds fields
         return copy
 
-    def _unsent(self, schema: Node) -> set[Any]:
+    def unsent(self, schema: Node) -> set[Any]:
         """The properties that travel only the other way, those it inherits included."""
         found = set()
         for part in (schema, *(resolved(one, self._spec) for one in schema.get("allOf") or ())):
@@ -110,15 +117,12 @@ class Schemas:
         return found
 
     def _value(self, value: Any) -> Any:
-        """A copy in JSON's types. A document from a YAML library may hold others."""
+        """Data, such as an example. It is kept as it is, but counts towards the limit."""
         self._count()
-        if isinstance(value, Mapping):
-            return {str(name): self._value(inner) for name, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._value(inner) for inner in value]
-        if isinstance(value, float) and math.isinf(value):
-            return math.nextafter(value, 0)  # `maximum: 1e999`
-        return value.isoformat() if isinstance(value, date) else value
+        if isinstance(value, Mapping | list):
+            for inner in value.values() if isinstance(value, Mapping) else value:
+                self._value(inner)
+        return value
 
     def _count(self) -> None:
         self._values_left -= 1

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urljoin
@@ -26,6 +27,13 @@ if TYPE_CHECKING:
 _METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
 # What a document of the wrong shape makes its reader raise, besides our own ValueErrors.
 _MALFORMED = (ValueError, TypeError, AttributeError, RecursionError)
+
+
+@dataclass
+class _BadDeclaration(Exception):
+    """The user's mistake, which raises, as against the document's, which only warns."""
+
+    cause: Exception
 
 
 class _Entry(NamedTuple):
@@ -94,14 +102,12 @@ def load_tools(
             operation = operations.read(*entry)
             call = _function(client, routes, operation, max_reply_size)
             defaults = _defaults(prefix + name, entry, operation, key)
-            made = tool(call, **defaults)
+            tools.append(_make_tool(call, defaults, declared[name], key))
+        except _BadDeclaration as error:
+            raise error.cause from None
         except _MALFORMED as error:
             # One broken operation must not cost the user the others.
             warnings.warn(f"OpenAPI: left out {entry.method} {entry.path}: {error}", stacklevel=2)
-            continue
-        if declared[name]:
-            made = tool(call, **_with_declared(defaults, declared[name], key))
-        tools.append(made)
     return tools
 
 
@@ -193,10 +199,21 @@ def _defaults(name: str, entry: _Entry, operation: Operation, key: str) -> ToolO
     return layered(options, {"reads" if entry.method in READS else "writes": key})
 
 
+def _make_tool(
+    call: Callable[..., Any], defaults: ToolOptions, declared: ToolOptions, key: str
+) -> Tool[..., Any]:
+    try:
+        return tool(call, **_with_declared(defaults, declared, key))
+    except (TypeError, ValueError) as error:
+        tool(call, **defaults)  # raises too if the document is at fault
+        raise _BadDeclaration(error) from None
+
+
 def _with_declared(defaults: ToolOptions, declared: ToolOptions, key: str) -> ToolOptions:
     """The user's keys are claimed below the API's too, to meet the tools that claim all of it."""
     options = layered(defaults, declared)
     if declared.get("reads") is None and declared.get("writes") is None:
         read_only = declared.get("read_only", "reads" in defaults)
-        return {**options, "reads" if read_only is True else "writes": key}  # type: ignore[misc]
+        options["reads" if read_only is True else "writes"] = key
+        return options
     return scoped(options, key)

@@ -122,6 +122,14 @@ def test_schemas_of_3_0_mean_what_their_authors_meant(api):
     assert api.call(spec, body={"age": 0}).error.code == "invalid_arguments"
 
 
+def test_a_read_only_field_is_not_asked_for_but_a_parameter_of_its_type_is(api):
+    pet = {"properties": {"id": ref("Id"), "name": TEXT}, "required": ["id", "name", "age"]}
+    spec = with_body(pet, schemas={"Id": {"type": "integer", "readOnly": True}})
+    spec["paths"]["/x"]["parameters"] = [{"name": "id", "in": "query", "schema": ref("Id")}]
+    sent = api.request(spec, id=7, name="Rex", age=2)
+    assert (sent.url.query, json.loads(sent.content)) == (b"id=7", {"name": "Rex", "age": 2})
+
+
 def test_a_discriminator_admits_each_kind(api):
     kinds = {"Cat": {"properties": {"kind": TEXT}}, "Dog": {"properties": {"kind": TEXT}}}
     told = {"discriminator": {"propertyName": "kind"}}
