@@ -1,4 +1,4 @@
-"""Reviewing tool definitions for what makes a model misuse them.
+"""Reviews tool definitions for what makes a model misuse them, and for wrong declarations.
 
 Every rule reads only what a model would read, and the declarations. A rule should stay quiet when
 in doubt: a finding fails a build.
@@ -7,9 +7,12 @@ in doubt: a finding fails a build.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from string import Formatter
 from typing import Any
 
 from toolweave import Tool
+from toolweave._tools.schema import applicable
 from toolweave_adapters.sandbox import Sandbox
 
 RULES = (
@@ -19,6 +22,9 @@ RULES = (
     "undescribed-parameter",
     "wants-enum",
     "undeclared-effects",
+    "write-declared-as-read",
+    "missing-braces",
+    "similar-keys",
     "do-anything",
     "too-many-tools",
 )
@@ -38,6 +44,25 @@ _FILLER = _set("a an and by for from function given is it of on or that the this
 _CHOICES = _set(
     "direction level mode operation operator priority severity status unit units visibility"
 )
+_WRITING = _set(
+    "approve archive cancel commit delete deploy destroy disable drop enable erase grant insert "
+    "kill pay publish purge push refund rename restart revoke send submit terminate transfer "
+    "truncate update upload upsert write"
+)
+# Tools that only compute have these too, as in add_numbers and remove_duplicates.
+_MAYBE_WRITING = _set(
+    "add append assign book charge clear close create edit mark merge modify move patch place post "
+    "put remove reset save set"
+)
+_READING = _set(
+    "calculate can check compute count describe draft dry estimate explain fetch find get has is "
+    "list load lookup preview query read search should show simulate validate view"
+)
+# After these, as in refund_policy or create_summary, the name is of something to read.
+_INFORMATION = _set(
+    "chart details diff eligibility history info log logs numbers options plan policy quote report "
+    "status summary"
+)
 _TEXT_KEYWORDS = ("enum", "const", "pattern", "format")
 
 _VALUE = r"""(?:'[^']{1,30}'|"[^"]{1,30}"|`[^`]{1,30}`)"""
@@ -52,7 +77,15 @@ _EXAMPLES = re.compile(r"\be\.?g\b|\betc\b|such as|example|for instance|\blike\b
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`tool` is None for a finding about the whole set. `parameter` is a dotted path."""
+    """One thing to fix.
+
+    Attributes:
+        rule: One of `RULES`.
+        tool: The tool's name, or None for a finding about the whole set.
+        parameter: A dotted path, if it is about one parameter.
+        problem: What is wrong.
+        fix: What to do about it.
+    """
 
     rule: str
     tool: str | None
@@ -74,12 +107,19 @@ class _Parameter:
 
 
 def review(tools: Sequence[Tool[..., Any]], *, max_tools: int = 20) -> list[Finding]:
+    """The findings about `tools`, none of which is run.
+
+    Args:
+        tools: All that are offered together.
+        max_tools: More tools than this is a finding.
+    """
     findings = [
         Finding(rule, tool.name, parameter, problem, fix)
         for tool in tools
-        for check in (_name, _description, _arguments, _effects, _reach)
+        for check in (_name, _description, _arguments, _effects, _braces, _reach)
         for rule, parameter, problem, fix in check(tool)
     ]
+    findings += _similar_keys(tools)
     if len(tools) > max_tools:
         problem = (
             f"There are {len(tools)} tools, and more than {max_tools} are hard to choose from."
@@ -143,6 +183,101 @@ def _effects(tool: Tool[..., Any]) -> _Found:
             "It counts as a write of anything, so other calls cannot run beside it.",
             "Declare reads=, writes= or read_only=True; reads=[] if it touches nothing shared.",
         )
+    elif tool.read_only and (verb := _writing_verb(tool)):
+        yield (
+            "write-declared-as-read",
+            None,
+            f"Its name says '{verb}', but it is declared a read: its calls run without approval, "
+            "overlap, and are retried.",
+            "Declare writes=, or rename it if it changes nothing.",
+        )
+
+
+def _writing_verb(tool: Tool[..., Any]) -> str | None:
+    """The word by which a tool's name says that it changes something."""
+    computes = tool.options.get("reads") in ([], ())
+    for clause in re.split(r" (?:and|or|then) ", " ".join(_words(tool.name))):
+        words = clause.split()
+        if not words or not _READING.isdisjoint(words):
+            continue
+        verbs = _WRITING if computes or len(words) == 1 else _WRITING | _MAYBE_WRITING
+        verb = next((word for word in words if word in verbs), None)
+        # "update_status" is a write, although "refund_status" is not.
+        if verb and (words[-1] not in _INFORMATION or verb in ("delete", "set", "update", "send")):
+            return verb
+    return None
+
+
+def _templates(tool: Tool[..., Any]) -> Iterator[tuple[str, list[str]]]:
+    """Each key template of a tool, and its segments with `{}` for every field."""
+    for keys in (tool.options.get("reads"), tool.options.get("writes"), tool.options.get("uses")):
+        for key in [keys] if isinstance(keys, str) else () if callable(keys) else keys or ():
+            pieces = Formatter().parse(key)
+            shape = "".join(text + "{}" * (field is not None) for text, field, _, _ in pieces)
+            yield key, [segment for segment in re.split("[:/]", shape) if segment]
+
+
+def _braces(tool: Tool[..., Any]) -> _Found:
+    for key, segments in _templates(tool):
+        for segment in segments[1:]:
+            name = re.sub(r"^(?:[$<{]+|%\()|(?:[>}]+|\)s)$", "", segment)
+            named = name.partition(".")[0] in tool.parameters or name.startswith(
+                ("caller.", "deps.")
+            )
+            if not named or re.search(rf"(?<!{{){{{re.escape(name)}[}}:]", key):
+                continue
+            # A plain word may be a part of the thing, as in set_status with "order:{id}/status".
+            plain = name == segment and name.isalpha() and name != "id"
+            if plain and ("{" in key or (name in _words(tool.name) and segments[0] != name)):
+                continue
+            yield (
+                "missing-braces",
+                name,
+                f"The key '{key}' holds the word '{name}' and not its value, so it does not "
+                "conflict with other tools' keys for the same thing.",
+                f"Write {{{name}}}.",
+            )
+
+
+def _similar_keys(tools: Sequence[Tool[..., Any]]) -> Iterator[Finding]:
+    """Keys that differ in one segment only by its spelling, and so never conflict."""
+    # By the segments before it, each segment and the tools whose keys have it.
+    users: dict[tuple[str, ...], dict[str, dict[str, str]]] = {}
+    for tool in tools:
+        for key, segments in _templates(tool):
+            folded = [segment.casefold() for segment in segments]
+            for index, segment in enumerate(folded[:1] if folded[:1] == ["file"] else folded):
+                siblings = users.setdefault(tuple(folded[:index]), {})
+                siblings.setdefault(segment, {}).setdefault(tool.name, key)
+    for siblings in users.values():
+        # The rarer spelling is the one to report.
+        spellings = sorted(siblings, key=lambda segment: -len(siblings[segment]))
+        for index, rare in enumerate(spellings):
+            for usual in spellings[:index]:
+                # A tool that names both knows that they differ.
+                if _alike(usual, rare) and siblings[usual].keys().isdisjoint(siblings[rare]):
+                    other, other_key = next(iter(siblings[usual].items()))
+                    for name, key in siblings[rare].items():
+                        problem = (
+                            f"Its key '{key}' never conflicts with '{other_key}' of {other}, so "
+                            "their calls may run in any order."
+                        )
+                        fix = "Spell both keys the same way, if they name the same thing."
+                        yield Finding("similar-keys", name, None, problem, fix)
+                    break
+
+
+def _alike(one: str, other: str) -> bool:
+    """Whether two segments differ only in a plural, in punctuation or by a slip of the finger."""
+    one, other = (re.sub(r"[\W_]", "", segment) for segment in (one, other))
+    short, long = sorted((one, other), key=len)
+    if not short or re.findall(r"\d+", one) != re.findall(r"\d+", other):
+        return False
+    if long in (short, f"{short}s", f"{short}es", f"{short.removesuffix('y')}ies"):
+        return True
+    if len(short) < 5 or len(long) > len(short) + 1 or one[0] != other[0] or one[-1] != other[-1]:
+        return False
+    return sorted(one) == sorted(other) or SequenceMatcher(None, one, other).ratio() > 0.92
 
 
 def _reach(tool: Tool[..., Any]) -> _Found:
@@ -166,7 +301,7 @@ def _reach(tool: Tool[..., Any]) -> _Found:
         elif last in ("argv", "cmd", "command", "commands") or (
             last in ("code", "script", "source") and runs and (language or last in about)
         ):
-            problem = "It runs any command or code, with all the rights of the host."
+            problem = "It runs any command or code, with all the rights of the application."
             fix = "Offer one narrow tool for each job, or confine it with sandbox=Sandbox(...)."
         else:
             continue
@@ -180,7 +315,7 @@ def _words(text: str) -> list[str]:
 def _parameters(root: Mapping[str, Any]) -> Iterator[_Parameter]:
     """Every parameter and nested field. A shared definition is visited once."""
     visited: set[int] = set()
-    queue = [("", form) for form in _forms(root, root)]
+    queue = [("", root)]  # whose `properties` lists those of its branches too
     for prefix, owner in queue:
         if id(owner) in visited:
             continue
@@ -202,17 +337,11 @@ def _forms(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """A schema with those that it refers to, chooses among, or is a list of."""
     forms: dict[int, Mapping[str, Any]] = {}
     queue = [schema]
-    for form in queue:
-        if not isinstance(form, Mapping) or id(form) in forms:
-            continue
-        forms[id(form)] = form
-        queue += [*form.get("anyOf", ()), *form.get("oneOf", ()), *form.get("allOf", ())]
-        queue.append(form.get("items"))
-        if (reference := str(form.get("$ref"))).startswith("#/"):
-            target: Any = root
-            for key in reference[2:].split("/"):
-                target = target.get(key) if isinstance(target, Mapping) else None
-            queue.append(target)
+    for part in queue:
+        for form in applicable(part, root):
+            if id(form) not in forms:
+                forms[id(form)] = form
+                queue += [*form.get("prefixItems", ()), form.get("items")]
     return list(forms.values())
 
 

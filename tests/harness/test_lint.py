@@ -98,6 +98,74 @@ def test_type_hints_are_followed_into_recursive_models():
     ]
 
 
+def declared(name, **options):
+    described = {"type": "integer", "description": "Which one."}
+    schema = {"properties": dict.fromkeys(["order_id", "status", "path"], described)}
+    return tool(lambda **_: None, name=name, description=GOOD, schema=schema, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "flagged"),
+    [
+        ("delete_order", {"reads": "order:{order_id}"}, True),
+        ("shop_sendInvoice", {"read_only": True}, True),
+        ("get_or_create_order", {"reads": "order:"}, True),
+        ("update_status", {"reads": "order:"}, True),
+        ("delete_order", {"writes": "order:"}, False),
+        ("delete_order", {"writes": "order:", "read_only": lambda status: status == 0}, False),
+        ("get_refund", {"reads": "order:"}, False),
+        ("refund_policy", {"reads": "policy:"}, False),
+        ("can_cancel_order", {"reads": "order:"}, False),
+        ("remove_duplicates", {"reads": []}, False),
+    ],
+)
+def test_a_write_declared_as_a_read(name, options, flagged):
+    assert found(declared(name, **options)) == [("write-declared-as-read", None)] * flagged
+
+
+@pytest.mark.parametrize(
+    ("key", "parameter"),
+    [
+        ("order:order_id", "order_id"),
+        ("order:{caller.tenant}/order_id", "order_id"),
+        ("order:$order_id", "order_id"),
+        ("order:{{order_id}}", "order_id"),
+        ("file:path", "path"),
+        ("order:caller.id", "caller.id"),
+        ("order:{order_id}/status", None),
+        ("order:order_id:{order_id}", None),
+        ("shop:status", None),
+        ("status:", None),
+    ],
+)
+def test_a_parameter_without_braces(key, parameter):
+    expected = [("missing-braces", parameter)] if parameter else []
+    assert found(declared("set_shop_status", writes=key)) == expected
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "flagged"),
+    [
+        ("order:{order_id}", "orders:", True),
+        ("db:shop/category", "db:shop/categories/{order_id}", True),
+        ("order:{order_id}", "order-{order_id}", True),
+        ("line_item:", "line-item:", True),
+        ("customer:", "cusotmer:", True),
+        ("order:", "Order:{order_id}", False),
+        ("order:", ["orders:", "order:{order_id}"], False),
+        ("order:", "border:", False),
+        ("shard1:", "shard2:", False),
+        ("shop:order", "depot:orders", False),
+        ("file:log", "file:logs", False),
+    ],
+)
+def test_keys_that_were_meant_to_be_one(usual, other, flagged):
+    tools = [declared("list_orders", reads=other)]
+    tools += [declared(name, writes=usual) for name in ("ship_order", "cancel_order")]
+    findings = [(one.rule, one.tool) for one in review(tools)]
+    assert findings == [("similar-keys", "list_orders")] * flagged
+
+
 def test_too_many_tools():
     tools = [defined(f"get_order_{n}") for n in range(21)]
     assert found(*tools) == [("too-many-tools", None)]

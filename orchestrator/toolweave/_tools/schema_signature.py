@@ -42,15 +42,14 @@ class SchemaSignature(Signature):
         self._top = _Place([self._root], self._root, {}, closed=takes_nothing)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        valid: dict[str, Any]
         try:
             for name in self._hidden:
                 if name in arguments:
                     raise Mismatch("is reserved", name)
-            valid = self._top.copy(arguments)
+            valid = dict(self._top.copy(arguments))
             if self._validator.is_valid(valid):
                 return valid
-            valid = self._top.copy(conform(arguments, self._root, self._root))
+            valid = dict(self._top.copy(conform(arguments, self._root, self._root)))
         except Mismatch as problem:
             raise self._refuse([problem]) from None
         except RecursionError:

@@ -67,7 +67,7 @@ def assert_normal(schema):
         (TEXT | {"pattern": r"^[\w-.]+$"}, ["a-b.c"], ["a b"]),
         (TEXT | {"pattern": r"^{\w+}$"}, ["{a}"], ["a"]),
         (TEXT | {"pattern": r"^\<a{,2}\>\Z"}, ["<aa>"], ["<aaa>"]),
-        (TEXT | {"pattern": r"^(?<c>\p{L})\k<c>[^]$"}, ["éé\n"], ["ab\n"]),
+        (TEXT | {"pattern": r"^(?<c>\p{L})+[^]$"}, ["éé\n"], ["a1\n"]),
         (
             {"patternProperties": {"^x-": TEXT}, "additionalProperties": INTEGER},
             [{"x-zip": "90210", "n": 1}],

@@ -1,3 +1,5 @@
+"""`toolweave lint`: prints the findings of `toolweave_harness.lint`."""
+
 from dataclasses import asdict
 from typing import Annotated
 
@@ -44,7 +46,8 @@ def command(
         for finding in findings:
             where = ".".join(filter(None, (finding.tool, finding.parameter))) or "all tools"
             console().print(text(where, "bold"), text(f"[{finding.rule}]", "yellow"))
-            console().print(f"  {finding.problem}\n  Fix: {finding.fix}\n", soft_wrap=True)
+            for line in (f"  {finding.problem}", f"  Fix: {finding.fix}", ""):
+                console().print(text(line), soft_wrap=True)
         console().print(f"{_count(len(findings), 'finding')} in {_count(len(loaded), 'tool')}.")
     raise typer.Exit(1 if findings else 0)
 
