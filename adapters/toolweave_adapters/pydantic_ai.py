@@ -1,50 +1,49 @@
 """A capability for pydantic-ai that runs a turn's calls as a dependency graph."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
-
-from toolweave import Call, Orchestrator
+from toolweave import Orchestrator
 
 from ._common.declare import Declare
 from ._common.extras import needs_extra
-from ._frameworks import Answer, Fate, HostedTurn, HostTool, Reply, Seat, Toolbox
+from ._frameworks import DeclaredTool, Toolbox
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import RunContext, ToolDefinition
-    from pydantic_ai import exceptions as raised
+    from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturn
-    from pydantic_ai.toolsets import FunctionToolset
+    from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+
+    from ._frameworks.pydantic_ai.step import Step
+    from ._frameworks.pydantic_ai.tools import functions_in, learn
 
 __all__ = ["Toolweave"]
 
-_INSIDE: ContextVar[object] = ContextVar("toolweave_capability", default=None)
-"""The capability that is running a call, whose hooks are then to stand aside."""
-
-_UNRESOLVED = (
-    "Not run: it was approved with references in place of values. "
-    "Call it again with the values written out."
-)
-_PAUSES = (raised.ApprovalRequired, raised.CallDeferred)
-_FAILURES = (
-    *(raised.ModelRetry, raised.ToolRetryError, raised.ToolFailed, raised.ToolFailedError),
-    ValidationError,
-)
-
 
 class Toolweave(AbstractCapability[Any]):
-    """Gives an agent's tools ordering, references and limits: `Agent(capabilities=[Toolweave()])`.
+    """Gives the tools of a pydantic-ai agent ordering, references and limits.
+
+    Example:
+        ```python
+        ordering = Toolweave(declare={"edit": {"writes": "file:{path}"}})
+        agent = Agent(model, tools=[read, edit], capabilities=[ordering])
+        ```
 
     Args:
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
-        orchestrator: One whose claims, limits, policy, journal and traces are to be shared.
+        orchestrator: The one whose claims, limits, policy, middleware, journal and traces are to
+            be shared. Drop-ins that are given none share one.
         caller: Says who asks, given the run's `deps`.
+        references: False leaves the prompt and the schemas as they are, and fills in nothing.
+
+    Attributes:
+        toolbox: Its options and declarations, for toolweave's own use.
     """
 
     def __init__(
@@ -53,21 +52,30 @@ class Toolweave(AbstractCapability[Any]):
         declare: Declare | None = None,
         orchestrator: Orchestrator | None = None,
         caller: Callable[[Any], Any] | None = None,
+        references: bool = True,
     ) -> None:
-        self._toolbox = Toolbox(declare=declare, orchestrator=orchestrator, caller=caller)
-        self._names: set[str] = set()
+        self.toolbox = Toolbox(
+            declare=declare, orchestrator=orchestrator, caller=caller, references=references
+        )
+        # Shared by the copies that runs make.
+        self._built_with: list[AbstractToolset[Any]] = []
+        self._seen: set[str] = set()
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._tools: dict[str, HostTool] = {}
-        self._step: _Step | None = None
+        # Each run's own.
+        self._tools: dict[str, DeclaredTool] = {}
+        self._step: Step | None = None
 
     def get_ordering(self) -> CapabilityOrdering:
-        # Other capabilities are to see resolved arguments, and must not keep a call from us.
+        """Outermost: other capabilities are to see resolved arguments, and keep no call from us."""
         return CapabilityOrdering(position="outermost")
 
-    def get_instructions(self) -> str:
-        return self._toolbox.orchestrator.instructions
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> "Toolweave":
+        """Note the agent's own toolsets, which `Agent.override` may hide from a run."""
+        self._built_with[:] = agent.toolsets
+        return self
 
     async def for_run(self, ctx: RunContext[Any]) -> "Toolweave":
+        """A copy with a state of its own."""
         own = copy(self)
         own._tools, own._step = {}, None
         return own
@@ -75,40 +83,54 @@ class Toolweave(AbstractCapability[Any]):
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
-        names = {one.name for one in tool_defs}
-        if not self._names or not names <= self._names:
-            for toolset in ctx.agent.toolsets if ctx.agent else ():
-                if isinstance(toolset, FunctionToolset):
-                    self._functions.update({n: one.function for n, one in toolset.tools.items()})
-            # A tool that its `prepare` hides for now is still the agent's.
-            names.update(self._functions)
-            self._toolbox.check(sorted(names | self._names))
-            self._names.update(names)
-        return [self._show(one) for one in tool_defs]
+        """Learn the tools of this step, and let their schemas admit references."""
+        is_new = not self._seen or any(one.name not in self._seen for one in tool_defs)
+        if is_new:
+            self._check_declare(ctx.agent.toolsets if ctx.agent else (), tool_defs)
+        for one in tool_defs:
+            self._tools[one.name] = learn(self.toolbox, one, self._functions.get(one.name))
+        if is_new:
+            # A sequential tool runs alone anyway, and an external one does not run here.
+            slowed = (one for one in tool_defs if not one.sequential and one.kind != "external")
+            self.toolbox.mention_undeclared(self._tools[one.name] for one in slowed)
+        return list(map(self._shown, tool_defs)) if self.toolbox.references else tool_defs
 
-    def _show(self, tool_def: ToolDefinition) -> ToolDefinition:
-        own = self._toolbox.learn(
-            tool_def.name,
-            tool_def.parameters_json_schema,
-            reviewed=tool_def.kind == "unapproved",
-            source=self._functions.get(tool_def.name),
+    def _check_declare(
+        self, toolsets: Sequence[AbstractToolset[Any]], tool_defs: list[ToolDefinition]
+    ) -> None:
+        every = [*self._built_with, *toolsets]
+        # A tool that its `prepare` hides for now is still the agent's.
+        self._functions.update(functions_in(every))
+        names = sorted({*self._seen, *self._functions, *(one.name for one in tool_defs)})
+        # Other runs may have other tools. An entry that matches none is surely a mistake only if
+        # the agent's are fixed, and one of them is without an entry of its own.
+        fixed = all(isinstance(one, FunctionToolset) for one in every) and all(
+            any(one is own for own in self._built_with) for one in toolsets
         )
-        self._tools[tool_def.name] = own
-        description = (
-            own.described(tool_def.description or "", returns=tool_def.return_schema) or None
-        )
-        return replace(tool_def, parameters_json_schema=own.shown, description=description)
+        lacking = any(self.toolbox.entries_for(name).keys() <= {"*"} for name in names)
+        self.toolbox.check(names, complete=fixed and lacking)
+        self._seen.update(names)
 
-    def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> "_Step | None":
-        """None for a call that the model did not make, such as one from a tool's own code."""
-        if _INSIDE.get() is self:
-            return None
-        response = next((m for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), None)
-        if response is None:
-            return None
-        if self._step is None or self._step.response is not response:
-            self._step = _Step(self._toolbox, self._tools, response)
-        return self._step if call.tool_call_id in self._step.parts else None
+    def _shown(self, tool_def: ToolDefinition) -> ToolDefinition:
+        declared = self._tools[tool_def.name]
+        description = declared.described(tool_def.description or "", returns=tool_def.return_schema)
+        return replace(
+            tool_def,
+            parameters_json_schema=declared.shown,
+            description=description or tool_def.description,
+        )
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Teach references to a model that has tools. The history is left as it is."""
+        parameters = request_context.model_request_parameters
+        if not self.toolbox.references or not parameters.function_tools:
+            return request_context
+        lesson = InstructionPart(self.toolbox.orchestrator.instructions)
+        parts = InstructionPart.sorted([*(parameters.instruction_parts or ()), lesson])
+        parameters = replace(parameters, instruction_parts=parts)
+        return replace(request_context, model_request_parameters=parameters)
 
     async def wrap_tool_validate(
         self,
@@ -119,31 +141,10 @@ class Toolweave(AbstractCapability[Any]):
         args: Any,
         handler: Callable[..., Any],
     ) -> Any:
-        step = self._step_of(ctx, call)
-        if step is None:
+        """Put off the validation of a call with references until they have values."""
+        if (step := self._step_of(ctx, call)) is None:
             return await handler(args)
-        if tool_def.kind != "function" and not ctx.tool_call_approved:
-            # Calls to be approved are validated after all others have run, so waiting is safe.
-            return await handler(await step.pending(ctx, call) or args)
-        refers = self._toolbox.refers(call.tool_name, call.args)
-        if refers and not ctx.tool_call_approved:
-            # Calls are validated one by one before any runs, so this one's turn comes later.
-            step.expect(call, None)
-            return call.args_as_dict()
-        step.expect(call, Fate.FAILED)
-        if refers:  # the history came back from a client that kept the model's own text
-            raise raised.ToolFailed(_UNRESOLVED)
-        try:
-            valid = await handler(args)
-        except raised.SkipToolValidation:
-            step.expect(call, None)
-            raise
-        except Exception as error:
-            if isinstance(error, _PAUSES) or isinstance(error.__cause__, _PAUSES):
-                step.expect(call, Fate.PENDING)
-            raise
-        step.expect(call, None)
-        return valid
+        return await step.validate(ctx, call, tool_def.kind, args, handler)
 
     async def wrap_tool_execute(
         self,
@@ -154,131 +155,16 @@ class Toolweave(AbstractCapability[Any]):
         args: Any,
         handler: Callable[..., Any],
     ) -> Any:
-        step = self._step_of(ctx, call)
-        if step is None:
+        """Make a call wait for its turn."""
+        if (step := self._step_of(ctx, call)) is None:
             return await handler(args)
-        turn, seat = step.seat(ctx, call)
-        seat.approved = ctx.tool_call_approved
-        seat.offer(partial(self._execute, ctx, step, call, partial(handler, args)))
-        turn.start()
-        return _output(await turn.answer(seat))
+        return await step.execute(ctx, call, partial(handler, args))
 
-    async def _execute(
-        self,
-        ctx: RunContext[Any],
-        step: "_Step",
-        call: ToolCallPart,
-        handler: Callable[[], Any],
-        resolved: dict[str, Any] | None,
-        item: bool,
-    ) -> Reply:
-        _INSIDE.set(self)
-        try:
-            if resolved is None:
-                output = await handler()
-            else:
-                manager = ctx.tool_manager
-                assert manager is not None
-                valid = await manager.validate_tool_call(
-                    replace(call, args=resolved), wrap_validation_errors=False
-                )
-                output = await manager.execute_tool_call(valid, wrap_validation_errors=False)
-        except raised.SkipToolExecution as skip:
-            output = skip.result
-        except _PAUSES as pause:
-            if resolved is not None and not item:
-                step.rewrite(call, resolved)
-            return Reply(raised=pause, paused=True)
-        except _FAILURES as failure:
-            return Reply(raised=failure, failure=str(failure) or "It failed.")
-        except (raised.AgentRunError, raised.UserError) as error:
-            return Reply(raised=error)
-        return Reply(output, output.return_value if isinstance(output, ToolReturn) else output)
-
-    async def wrap_run(self, ctx: RunContext[Any], *, handler: Callable[[], Any]) -> Any:
-        try:
-            return await handler()
-        finally:
-            if self._step is not None and self._step.turn is not None:
-                await self._step.turn.stop()
-
-
-class _Step:
-    """The calls of one response.
-
-    pydantic-ai validates a group of them and then runs it: first those that need no approval, then
-    those that were approved. Each group is a turn, in which the others stand as what they came to.
-    """
-
-    def __init__(
-        self, toolbox: Toolbox, tools: dict[str, HostTool], response: ModelResponse
-    ) -> None:
-        self.response = response
-        self.parts = {part.tool_call_id: part for part in response.tool_calls}
-        self.turn: HostedTurn | None = None
-        self._toolbox, self._tools = toolbox, tools
-        self._seats: dict[str, Seat] = {}
-        self._group: dict[str, Fate | None] = {}
-
-    def expect(self, call: ToolCallPart, fate: Fate | None) -> None:
-        self._group[call.tool_call_id] = fate
-
-    def seat(self, ctx: RunContext[Any], call: ToolCallPart) -> tuple[HostedTurn, Seat]:
-        if self.turn is None or self._group:
-            self.turn = self._next_turn(ctx)
-        return self.turn, self._seats[call.tool_call_id]
-
-    def _next_turn(self, ctx: RunContext[Any]) -> HostedTurn:
-        assert ctx.tool_manager is not None
-        turn = HostedTurn(self._toolbox, map(_call, self.parts.values()), ctx.deps, self._tools)
-        earlier, self._seats = self._seats, dict(zip(self.parts, turn.seats, strict=True))
-        group, self._group = self._group, {}
-        for id, seat in self._seats.items():
-            tool_def = ctx.tool_manager.get_tool_def(seat.call.name)
-            kind = tool_def and tool_def.kind
-            if id in group:
-                if fate := group[id]:
-                    seat.settle(fate)
-            elif kind == "output" or ctx.tool_call_approved:
-                # What could stop an approved call was weighed before it was put to a person.
-                seat.settle(Fate.APART)
-            elif id in earlier and (reply := earlier[id].reply) and reply.paused:
-                seat.settle(Fate.PENDING)
-            elif id in earlier and earlier[id].answered.result().ok:
-                seat.settle(Fate.DONE, earlier[id].value)
-            else:
-                seat.settle(Fate.PENDING if kind in ("unapproved", "external") else Fate.FAILED)
-        return turn
-
-    async def pending(self, ctx: RunContext[Any], call: ToolCallPart) -> dict[str, Any] | None:
-        """The resolved arguments of a call that is about to be put to a person."""
-        turn, seat = self.seat(ctx, call)
-        turn.start()
-        answer = await turn.answer(seat)
-        if seat.resolved is None:
-            raise raised.ToolFailed(answer.text or "")
-        if not seat.referring:
+    def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> Step | None:
+        """None for a call that the model did not make, such as one from a tool's own code."""
+        response = next((m for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), None)
+        if response is None:
             return None
-        self.rewrite(call, seat.resolved)
-        return seat.resolved
-
-    def rewrite(self, call: ToolCallPart, resolved: dict[str, Any]) -> None:
-        """The history's call is what a person is shown, and what a later run will make."""
-        call.args = self.parts[call.tool_call_id].args = resolved
-
-
-def _call(part: ToolCallPart) -> Call:
-    return Call(part.tool_call_id, part.tool_name, part.args)
-
-
-def _output(answer: Answer) -> Any:
-    output = answer.reply and answer.reply.output
-    if answer.reply is not None and answer.reply.raised is not None:
-        raise answer.reply.raised
-    if answer.text is None:
-        return output
-    if not answer.ok:
-        raise raised.ToolFailed(answer.text)
-    return (
-        replace(output, return_value=answer.text) if isinstance(output, ToolReturn) else answer.text
-    )
+        if self._step is None or self._step.response is not response:
+            self._step = Step(self.toolbox, self._tools, response)
+        return self._step if self._step.owns(call) else None

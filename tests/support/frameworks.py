@@ -72,12 +72,12 @@ class Chat(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-class Host:
+class Application:
     """`resume` builds the application afresh from stored state, as another process would.
 
     Args:
-        ask: The names of the tools that the host's own means put to a person.
-        cap: The host's own limit on concurrent calls.
+        ask: The names of the tools that the framework's own means put to a person.
+        cap: The framework's own limit on concurrent calls.
     """
 
     def __init__(self, functions, *, woven=True, ask=(), cap=None, deps=None, **options):
@@ -85,7 +85,7 @@ class Host:
         self.deps, self.options = deps, options
 
 
-class Graph(Host):
+class Graph(Application):
     sync = False
     saved = False
 
@@ -204,7 +204,7 @@ def pydantic_texts(result):
     return {int(part.tool_call_id[1:]): part.model_response_str() for part in parts}
 
 
-class Pydantic(Host):
+class Pydantic(Application):
     async def run(self, calls):
         self.calls = calls
         return await self.invoke("Go.")
@@ -244,7 +244,7 @@ def openai_texts(result):
     return {int(item["call_id"][1:]): item["output"] for item in items}
 
 
-class OpenAI(Host):
+class OpenAI(Application):
     def build(self, model):
         tools = [
             agents.function_tool(fn, needs_approval=fn.__name__ in self.ask)
@@ -280,7 +280,7 @@ def variant(base, **traits):
     return type(base.__name__, (base,), traits)
 
 
-HOSTS = {
+FRAMEWORKS = {
     "node": Node,
     "node-sync": variant(Node, sync=True),
     "node-saved": variant(Node, saved=True),

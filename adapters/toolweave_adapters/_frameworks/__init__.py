@@ -1,17 +1,24 @@
-"""What every agent framework needs: its tools as ours, and its calls as one batch."""
+"""What the four drop-ins share: a framework's tools with their declarations, and its turns.
 
-from .seat import Answer, Fate, Reply, Seat
-from .toolbox import HostOptions, HostTool, Toolbox
-from .turn import PATIENCE, HostedTurn
+A drop-in changes when calls run and nothing else. The framework still validates, approves and runs
+each call, and words its failures. The subpackages hold what is particular to one framework.
+"""
+
+from .calls import Answer, Execute, Reply, Status, TurnCall
+from .declared import DeclaredTool
+from .toolbox import DropInOptions, Toolbox
+from .turn import Turn
+from .values import snapshot
 
 __all__ = [
-    "PATIENCE",
     "Answer",
-    "Fate",
-    "HostOptions",
-    "HostTool",
-    "HostedTurn",
+    "DeclaredTool",
+    "DropInOptions",
+    "Execute",
     "Reply",
-    "Seat",
+    "Status",
     "Toolbox",
+    "Turn",
+    "TurnCall",
+    "snapshot",
 ]

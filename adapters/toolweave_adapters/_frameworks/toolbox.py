@@ -1,191 +1,180 @@
-"""A framework's tools, with what the application declared about them."""
+"""One drop-in's options, and the tools that it has seen so far."""
 
-import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property
-from types import SimpleNamespace
-from typing import Any, TypedDict, Unpack, cast
+from functools import cache, lru_cache
+from typing import Any, TypedDict, Unpack
 
-from toolweave import Call, Orchestrator, ToolOptions, tool
-from toolweave.lowlevel import AnyTool, Mismatch, conform, hint_of, marks_of, secret_keys
+from toolweave import Orchestrator, ToolOptions
+from toolweave.lowlevel import AnyTool, engine_of
 
-from .._common.declare import Declare, options_for
-from .._common.definitions import describe, parameters
-from .._common.schema_summary import resolve
-from .seat import Seat, has_references
+from .._common.declare import Declare, checked_declare, layered, options_for
+from .declared import DeclaredTool
+from .hints import marked_hints, options_of
 
-# The host names, validates and places its own tools.
-_THE_HOSTS = ("name", "description", "schema", "sandbox", "thread")
-_NOT_TEXT = frozenset({"integer", "number", "array", "object", "null"})
+# The framework names, validates and places its own tools.
+_THE_FRAMEWORKS = ("name", "description", "schema", "sandbox", "thread")
+_EFFECTS = ("reads", "writes", "read_only")
+# Plain `logging`, which prints a warning even where the application has set up no handler.
+_LOG = logging.getLogger("toolweave.frameworks")
 
 
-class HostOptions(TypedDict, total=False):
-    """What every framework's adapter takes.
+class DropInOptions(TypedDict, total=False):
+    """The options that every drop-in takes.
 
     Attributes:
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
-        orchestrator: One whose claims, limits, policy, journal and traces are to be shared.
-        caller: Says who asks, given the host's per-run object, which is also `deps`.
+        orchestrator: The one whose claims, limits, policy, middleware, journal and traces are to
+            be shared. Drop-ins that are given none share one.
+        caller: Says who asks, given the framework's per-run object, which is also `deps`.
+        references: False leaves the prompt and the schemas as they are, and fills in nothing.
     """
 
     declare: Declare | None
     orchestrator: Orchestrator | None
     caller: Callable[[Any], Any] | None
+    references: bool
 
 
-class HostTool:
-    """Attributes:
-    schema: The host's own, which the host checks.
-    reviewed: The host has a rule on approving its calls, so they keep their place among all writes.
-    """
-
-    def __init__(
-        self, name: str, schema: Mapping[str, Any], options: ToolOptions, reviewed: bool = False
-    ) -> None:
-        self.name, self.schema, self.options, self.reviewed = name, schema, options, reviewed
-        self._properties: Mapping[str, Any] = schema.get("properties") or {}
-        self._made: dict[Callable[..., Any], AnyTool] = {}
-        self._loose: dict[str, Any] = {name: {} for name in self._properties}
-        plain = self._make(_nothing)
-        self.verbatim, self.marks = plain.verbatim, plain.marks
-        # The host takes "07" for 7, and a list may come as JSON text. Neither would be the key.
-        for key in plain.declaration.names:
-            if (types := _types(self._properties[key], schema)) <= _NOT_TEXT:
-                self._loose[key] = {"type": sorted(types)}
-        self._defaults = {
-            key: own["default"]
-            for key, own in self._properties.items()
-            if options and isinstance(own, Mapping) and "default" in own
-        }
-
-    def _make(self, fn: Callable[..., Any]) -> AnyTool:
-        # Nothing refers to this definition. It keeps the host's secrets out of records.
-        secrets = {"properties": {key: {"writeOnly": True} for key in secret_keys(self.schema)}}
-        schema = {"properties": self._loose, "additionalProperties": True, "$defs": {"_": secrets}}
-        own: ToolOptions = {"name": self.name, "description": "", "schema": schema}
-        own["confirm"] = self.options.get("confirm") or (self.reviewed and _never)
-        return tool(fn, **self.options | own)
-
-    def running(self, fn: Callable[..., Any]) -> AnyTool:
-        """Our tool for it. It takes any arguments, so that the host's own coercions still apply."""
-        if fn not in self._made:
-            self._made[fn] = self._make(fn)
-        return self._made[fn]
-
-    def call(self, seat: Seat) -> Call:
-        """The call as the batch takes it: with defaults, since keys and limits may name them."""
-        if seat.given is None:  # to be refused, since neither keys nor a policy could read it
-            return seat.call
-        return Call(seat.call.id, self.name, self._defaults | seat.given)
-
-    def resolve(self, seat: Seat, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The written arguments, with values where there were references."""
-        if not seat.referring:
-            return None
-        return {**seat.written, **self.typed({name: arguments[name] for name in seat.referring})}
-
-    def typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Hosts often give a value as JSON text. What still does not fit is theirs to refuse."""
-        typed = dict(arguments)
-        for name, value in arguments.items():
-            with suppress(Mismatch, RecursionError):
-                typed[name] = conform(value, self._properties.get(name), self.schema)
-        return typed
-
-    def described(self, text: str, *, returns: Any = None, teach: bool = False) -> str:
-        """Its description, with the shape of its value if that has parts to refer to."""
-        returns = self.options.get("returns") or returns
-        if returns and returns.get("type") == "string":
-            returns = None
-        shown: Any = SimpleNamespace(description=text, returns=returns)
-        return describe(shown, teach=teach)
-
-    @cached_property
-    def shown(self) -> dict[str, Any]:
-        """Its schema, admitting references."""
-        return self.admitting(strict=False)
-
-    def admitting(self, *, strict: bool) -> dict[str, Any]:
-        return parameters(cast(AnyTool, self), strict=strict)
+@cache
+def _default_orchestrator() -> Orchestrator:
+    return Orchestrator()
 
 
 class Toolbox:
-    def __init__(self, **options: Unpack[HostOptions]) -> None:
-        if unknown := options.keys() - HostOptions.__annotations__.keys():
-            raise TypeError(f"there is no option '{unknown.pop()}'")
-        self.orchestrator = options.get("orchestrator") or Orchestrator()
-        self.caller = options.get("caller")
-        self._declare = options.get("declare") or {}
-        self._tools: dict[str, HostTool] = {}
+    """Turns each tool that a framework shows into a `DeclaredTool`.
 
-    def check(self, names: Iterable[str]) -> None:
-        """Raises unless every declaration fits one of these tools."""
-        for name, options in options_for(names, self._declare).items():
-            for option in _THE_HOSTS:
+    Attributes:
+        shares_default: The application gave no orchestrator, so nothing watches values.
+        settings: The orchestrator's policy, approver and the rest.
+        orchestrator_of: Gives one of a turn's tools, which shares all else with `orchestrator`.
+    """
+
+    def __init__(self, **options: Unpack[DropInOptions]) -> None:
+        if unknown := options.keys() - DropInOptions.__annotations__.keys():
+            raise TypeError(f"there is no option '{unknown.pop()}'")
+        self.shares_default = options.get("orchestrator") is None
+        self.orchestrator = options.get("orchestrator") or _default_orchestrator()
+        self.caller = options.get("caller")
+        self.references = options.get("references", True)
+        self._declare = checked_declare(options.get("declare"))
+        if not isinstance(self.orchestrator, Orchestrator):
+            raise TypeError("orchestrator= takes an Orchestrator")
+        if not isinstance(self.references, bool):
+            raise TypeError("references= takes True or False")
+        if self.caller is not None and not callable(self.caller):
+            raise TypeError("caller= takes a function of the run's context or deps")
+        self.settings = engine_of(self.orchestrator)
+        self.orchestrator_of: Callable[[tuple[AnyTool, ...]], Orchestrator]
+        self.orchestrator_of = lru_cache(maxsize=64)(self.orchestrator.with_tools)
+        self._tools: dict[str, tuple[object, DeclaredTool]] = {}
+        self._mentioned: set[str] = set()
+
+    def check(self, names: Collection[str], *, complete: bool = True) -> None:
+        """Check `declare` against the agent's tools.
+
+        Args:
+            complete: The agent can have no other tools. If it can, an entry that matches none of
+                these is only logged.
+
+        Raises:
+            ValueError: An entry matches no tool, or has an option that a drop-in cannot honour.
+        """
+        declare = self._declare
+        if not complete:
+            declare = {key: declare[key] for name in names for key in self.entries_for(name)}
+            if unmatched := self._not_mentioned(self._declare.keys() - declare.keys()):
+                _LOG.warning("toolweave: in declare, %s match no tool so far.", unmatched)
+        for name, options in options_for(names, declare).items():
+            for option in _THE_FRAMEWORKS:
                 if option in options:
                     raise ValueError(f"declare: '{name}' cannot have {option}= in a framework")
-            if options.get("confirm") and self.orchestrator.approve is None:
+            if options.get("confirm") and self.settings.approve is None:
                 raise ValueError(
                     f"declare: '{name}' has confirm=, but nobody could answer. Use the framework's "
                     "own approval, or share an orchestrator that has approve="
                 )
 
-    def declared(self, name: str) -> Declare:
+    def entries_for(self, name: str) -> Declare:
+        """The entries of `declare` that match a tool's name."""
         return {p: v for p, v in self._declare.items() if p == name or fnmatchcase(name, p)}
 
     def learn(
-        self, name: str, schema: Mapping[str, Any], *, reviewed: bool = False, source: Any = None
-    ) -> HostTool:
-        """`source` is the function or model that the schema was made from, which lost its marks."""
+        self,
+        name: str,
+        schema: Mapping[str, Any],
+        *,
+        reviewed: bool = False,
+        read_only: bool = False,
+        function: Any = None,
+        model: Any = None,
+        read_value: Callable[[Any], Any] | None = None,
+    ) -> DeclaredTool:
+        """The tool with its declaration. It is made afresh only when the tool has changed.
+
+        Args:
+            reviewed: The framework has a rule on approving its calls.
+            read_only: The framework has it annotated as changing nothing.
+            function, model: What the schema was made from, which may have marks and options.
+            read_value: Gives `failed=` the tool's value, from the form that the framework keeps.
+        """
+        identity = schema, reviewed, read_only
+        if (known := self._tools.get(name)) is not None and known[0] == identity:
+            return known[1]
+        own: Any = options_of(function)
+        own = {key: own[key] for key in own if key not in _THE_FRAMEWORKS}
+        options = layered(own, options_for([name], self.entries_for(name))[name])
+        if read_only and not _has_effects(options) and self._heeds_annotations():
+            options = layered({"read_only": True, "retries": 0}, options)
+        if hints := marked_hints(model or function, schema.get("properties") or {}):
+            options["marks"] = {**hints, **options.get("marks", {})}
+        if read_value is not None and callable(failed := options.get("failed")):
+            options["failed"] = lambda value: failed(read_value(value))
+        declared = DeclaredTool(name, schema, options, reviewed)
+        self._tools[name] = identity, declared
+        return declared
+
+    def _heeds_annotations(self) -> bool:
+        """An annotation may be a server's claim. It may let calls overlap, but permit nothing."""
+        untrusted = any(options.get("untrusted") for options in self._declare.values())
+        return not (self.settings.config.read_only or self.settings.policy or untrusted)
+
+    def mention_undeclared(self, tools: Iterable[DeclaredTool]) -> None:
+        """Log which of these tools will run one at a time, once for each."""
+        names = self._not_mentioned(
+            one.name
+            for one in tools
+            if one.name not in self._mentioned
+            and not _has_effects(one.options)
+            and {} not in self.entries_for(one.name).values()
+        )
+        if names:
+            _LOG.warning(
+                "toolweave runs calls to these tools one at a time, since nothing says what they "
+                "touch: %s. Pass declare={%r: {'read_only': True}} for a tool that changes "
+                "nothing, {'writes': 'order:{order_id}'} to name what it changes, or {} to keep "
+                "it as it is.",
+                ", ".join(names),
+                names[0],
+            )
+
+    def _not_mentioned(self, names: Iterable[str]) -> list[str]:
+        new = sorted(set(names) - self._mentioned)
+        self._mentioned.update(new)
+        return new
+
+    def find(self, name: str) -> DeclaredTool | None:
+        """The tool last learnt under this name."""
         known = self._tools.get(name)
-        if known is None or (known.schema, known.reviewed) != (schema, reviewed):
-            options = options_for([name], self.declared(name))[name]
-            if hints := _marked(source, schema.get("properties") or {}):
-                options["marks"] = {**hints, **options.get("marks", {})}
-            known = self._tools[name] = HostTool(name, schema, options, reviewed)
-        return known
-
-    def refers(self, name: str, arguments: Any) -> bool:
-        known = self.find(name)
-        return has_references(arguments, known.marks if known else {})
-
-    def find(self, name: str) -> HostTool | None:
-        return self._tools.get(name)
+        return None if known is None else known[1]
 
 
-def _marked(source: Any, names: Collection[str]) -> dict[str, Any]:
-    """The types of those parameters that have marks, such as `Verbatim`."""
-    hints: dict[str, Any] = {}
-    if inspect.isroutine(source):
-        for name in inspect.signature(source).parameters:
-            with suppress(TypeError):  # the host's context may be imported for type checkers only
-                hints[name] = hint_of(source, name)
-        # pydantic-ai offers the fields of a lone model as the parameters.
-        models = [hint for hint in hints.values() if hasattr(hint, "model_fields")]
-        source = models[-1] if models and hints.keys().isdisjoint(names) else None
-    for name, field in getattr(source, "model_fields", {}).items():
-        hints[name] = hints[field.alias or name] = field.rebuild_annotation()
-    return {name: hint for name, hint in hints.items() if name in names and marks_of(hint)}
+@lru_cache(maxsize=256)
+def unknown_tool(name: str) -> DeclaredTool:
+    """Stands for a tool that the framework never showed. The framework answers its calls."""
+    return DeclaredTool(name, {}, {})
 
 
-def _types(schema: Any, root: Mapping[str, Any], depth: int = 3) -> set[str]:
-    """The JSON types that a parameter takes. Where that is not plain, it may take text."""
-    if not isinstance(schema, Mapping) or not depth:
-        return {"string"}
-    if "$ref" in schema:
-        return _types(resolve(schema["$ref"], root), root, depth - 1)
-    if branches := schema.get("anyOf"):
-        return {kind for branch in branches for kind in _types(branch, root, depth - 1)}
-    kinds = schema.get("type") or "string"
-    return {kinds} if isinstance(kinds, str) else set(kinds)
-
-
-def _never() -> bool:
-    """As `confirm`, orders a tool like one that may need approval, and asks nobody."""
-    return False
-
-
-def _nothing(**arguments: Any) -> None:
-    """Stands in for a tool whose declaration is all that is wanted."""
+def _has_effects(options: ToolOptions) -> bool:
+    return any(options.get(option) is not None for option in _EFFECTS)

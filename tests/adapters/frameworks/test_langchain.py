@@ -24,6 +24,7 @@ from toolweave_adapters.langchain import ToolweaveMiddleware, create_agent
 
 pytestmark = pytest.mark.timeout(20)
 
+TILL = {"pay": {"writes": "till"}}
 GO = {"messages": [("user", "Go.")]}
 
 
@@ -71,7 +72,7 @@ def test_the_model_is_taught_references(make, pay):
 
 def test_other_middleware_sees_resolved_arguments_and_can_refuse(make, pay, log):
     calls = [("echo", {"text": "500"}), ("pay", {"cents": "{{call:1}}"}), ("pay", {"cents": 1})]
-    state = make(Chat(calls=calls), [echo, pay], middleware=[guard]).invoke(GO)
+    state = make(Chat(calls=calls), [echo, pay], middleware=[guard], declare=TILL).invoke(GO)
     assert contents(state)[1] == "Too much."
     assert log == []
 

@@ -47,9 +47,10 @@ def pay(context: RunContextWrapper[list], cents: int) -> str:
     return "paid"
 
 
-def agent_of(calls, *tools, **options):
+def agent_of(calls, *tools, declare=None, orchestrator=None, **options):
     tools = [function_tool(one) if callable(one) else one for one in tools]
-    return weave(Agent("shop", model=openai_model(numbered(calls)), tools=tools, **options))
+    agent = Agent("shop", model=openai_model(numbered(calls)), tools=tools, **options)
+    return weave(agent, declare=declare, orchestrator=orchestrator)
 
 
 async def run(agent):
@@ -102,7 +103,7 @@ def guarded(verdict):
 async def test_an_input_guardrail_sees_resolved_arguments(cents):
     calls = [("price", {}), ("pay", {"cents": cents}), ("pay", {"cents": 1})]
     refusing = guarded(ToolGuardrailFunctionOutput.reject_content("Too much."))
-    texts, paid = await run(agent_of(calls, price, refusing))
+    texts, paid = await run(agent_of(calls, price, refusing, declare={"pay": {"writes": "till"}}))
     assert (texts[2], paid) == ("Too much.", [])
     with pytest.raises(ToolInputGuardrailTripwireTriggered):
         await run(agent_of(calls, price, guarded(ToolGuardrailFunctionOutput.raise_exception())))
@@ -129,7 +130,7 @@ async def test_a_timeout_does_not_count_the_wait():
     quick = function_tool(nap, name_override="quick", timeout=0.2)
     calls = [("nap", {"seconds": 0.4}), ("quick", {"seconds": 0}), ("quick", {"seconds": 9})]
     texts, _ = await run(agent_of([*calls, ("nap", {"seconds": 0})], nap, quick))
-    assert texts[2] == "rested" and "timed out" in texts[3] and "skipped" in texts[4]
+    assert texts[2] == texts[4] == "rested" and "timed out" in texts[3]
 
 
 async def test_the_tools_own_handling_of_failures_stands():
@@ -228,12 +229,11 @@ async def test_nothing_is_kept_of_a_finished_run():
     assert kept() is None
 
 
-async def test_what_cannot_be_ordered_is_an_error():
+async def test_a_clone_is_woven_with_the_tools_that_it_is_given():
     agent = agent_of(CHAIN, price)
     with pytest.raises(ValueError, match="woven already"):
         weave(agent)
-    with pytest.raises(UserError, match="after weave"):
-        await run(agent.clone(tools=[*agent.tools, function_tool(pay)]))
+    assert (await run(agent.clone(tools=[*agent.tools, function_tool(pay)])))[1] == [500]
 
 
 async def test_a_disabled_tool_holds_nothing_up():
@@ -277,7 +277,7 @@ async def test_the_tools_of_an_mcp_server_are_ordered_too():
         calls = [("append", {"text": text}) for text in ("x", "y", "{{call:1}}")]
         model = openai_model(numbered([*calls, ("erase", {})]))
         agent = Agent("shop", model=model, mcp_servers=[server])
-        weave(agent, declare={"append": {"writes": "note"}})
+        weave(agent, declare={"append": {"writes": "note"}, "fail": {"writes": "note"}})
         paused = await Runner.run(agent, "Go.")
         assert openai_texts(paused)[3] == [{"type": "input_text", "text": "xyx"}]
         state = paused.to_state()
@@ -289,5 +289,7 @@ async def test_the_tools_of_an_mcp_server_are_ordered_too():
 
 
 async def test_arguments_that_a_policy_could_not_read_do_not_run():
-    texts, paid = await run(agent_of([("pay", '{"cents": 1, "cents": 500}')], pay))
+    shared = Orchestrator(policy=lambda request: "allow")
+    calls = [("pay", '{"cents": 1, "cents": 500}')]
+    texts, paid = await run(agent_of(calls, pay, orchestrator=shared))
     assert "invalid_arguments" in texts[1] and paid == []

@@ -175,7 +175,7 @@ async def test_a_call_kept_from_us_stops_the_writes_behind_it(monkeypatch):
         async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
             return "kept" if call.tool_name == "price" else await handler(args)
 
-    monkeypatch.setattr(turn, "PATIENCE", 0.05)
+    monkeypatch.setattr(turn, "ARRIVAL_TIMEOUT", 0.05)
     paid = []
     result = await agent_of(CHAIN, [price, pay], Outer()).run("Go.", deps=paid)
     assert paid == [] and "skipped" in pydantic_texts(result)[2]

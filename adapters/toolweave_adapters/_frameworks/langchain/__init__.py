@@ -1,0 +1,1 @@
+"""What LangGraph's tool node and LangChain's middleware are made of."""

@@ -1,0 +1,1 @@
+"""What the capability for pydantic-ai is made of."""
