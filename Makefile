@@ -5,7 +5,7 @@ UV := $(BIN)/uv --quiet
 # Many tests wait for a server or a timer, so more workers than cores pay off. A file's tests stay
 # together, because they share its servers.
 PYTEST := -m pytest -n 3 --dist loadfile
-CORE_TESTS := tests/core tests/adapters/providers tests/adapters/openapi
+CORE_TESTS := tests/core $(addprefix tests/adapters/,common providers openapi)
 CORE_EXTRAS := openapi,redis
 
 .PHONY: demo test lint test-install test-lowest test-newest constraints bench bench-all soak
