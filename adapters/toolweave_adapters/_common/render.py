@@ -72,12 +72,17 @@ def render_all(
     if len(results) * limit > max_turn_size:
         limit = min(limit, _fair_share(results, max_turn_size))
     texts = []
+    name, second, closing = "", 0.0, ""
     for result in results:
         data = result.json
         if result.error or result.untrusted or result.note or len(data) > limit or not envelope:
             texts.append(render(result, envelope=envelope, limit=limit, quoted=quoted, keep=keep))
-        else:  # nearly every result, for which three calls are saved here
-            texts.append(f'{{"ok":true,"data":{data}{_closing(result.name, int(result.timestamp))}')
+            continue
+        # Nearly every result is a plain success, and most end as the one before them does.
+        if result.name != name or result.timestamp // 1 != second:
+            name, second = result.name, result.timestamp // 1
+            closing = _closing(name, int(second))
+        texts.append(f'{{"ok":true,"data":{data}{closing}')
     return texts
 
 

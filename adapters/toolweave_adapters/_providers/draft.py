@@ -63,6 +63,12 @@ class Draft:
     usage: Any = None
     state: str | None = None
 
+    def refuse_all_calls(self, error: Error) -> None:
+        """Keep every call from running, reads included."""
+        for part in self.parts:
+            if isinstance(part, WrittenCall):
+                part.refusal = error
+
     def refuse_unfinished_call(self) -> None:
         """Refuse the call that a turn was cut off in, unless its text shows that it is whole.
 

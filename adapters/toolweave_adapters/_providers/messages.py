@@ -50,16 +50,11 @@ def assistant_messages(
     return format.assistant(draft, blocks)
 
 
-def unanswered(
-    format: Format, draft: Draft, calls: list[WrittenCall], assistant: list[Block]
-) -> tuple[Block, ...]:
-    """What only the application can answer: `calls` of its own tools, and built-in items."""
-    items = format.unanswered(assistant)
-    if calls:
-        wanted = as_text if format.arguments_type is str else as_object
-        left = (format.call(one, wanted(one.arguments)) for one in calls if _left_open(one, draft))
-        items = *left, *items
-    return items
+def open_calls(format: Format, draft: Draft) -> tuple[Block, ...]:
+    """The calls of the application's own tools, as they stand in the history."""
+    calls = (one for one in draft.parts if isinstance(one, WrittenCall) and _left_open(one, draft))
+    wanted = as_text if format.arguments_type is str else as_object
+    return tuple(format.call(one, wanted(one.arguments)) for one in calls)
 
 
 def _left_open(call: WrittenCall, draft: Draft) -> bool:
@@ -76,9 +71,8 @@ def answer_messages(
     history: History,
 ) -> list[Block]:
     """The messages that give each of `calls` its result. Calls past the last result get none."""
-    count = len(results)
     for position in refusals:
-        if position <= count:
+        if position <= len(results):
             explain(results[position - 1], refusals[position])
     texts = _texts(settings, calls, results, caller)
     for result in results:
@@ -87,7 +81,7 @@ def answer_messages(
             break
     answers = []
     for call in calls:
-        if (at := call.position - 1) >= count:
+        if (at := call.position - 1) >= len(results):
             break
         alone = call.size is None
         answers.append((call, texts[at], results[at]) if alone else _joined(call, texts, results))
@@ -108,19 +102,17 @@ def _texts(
     # In the list that answers a `run_batch`, a bare string needs its quotes.
     quoted = not envelope and (settings.format.parses_results or any(one.size for one in calls))
     keep = partial(_keep, settings, clipped, results, caller) if clipped else None
-    for_programs: dict[int, str] = {}
+    size, turn_size = settings.max_result_size, settings.max_turn_size
     for call in calls:
-        if call.from_program and call.position <= len(results):
-            for_programs[call.position - 1] = _for_program(results[call.position - 1])
-    if for_programs:  # the model never reads those, so they take none of its share
-        results = [
-            replace(r, json="null") if n in for_programs else r for n, r in enumerate(results)
-        ]
-    sizes = settings.max_result_size, settings.max_turn_size
-    texts = render_all(results, envelope, sizes[0], sizes[1], quoted, keep)
-    for index in for_programs:
-        texts[index] = for_programs[index]
-    return texts
+        if call.from_program:
+            break
+    else:
+        return render_all(results, envelope, size, turn_size, quoted, keep)
+    # What goes to a program takes none of the model's share.
+    programs = {call.position - 1 for call in calls if call.from_program}
+    for_model = [result for index, result in enumerate(results) if index not in programs]
+    texts = iter(render_all(for_model, envelope, size, turn_size, quoted, keep))
+    return [_for_program(one) if n in programs else next(texts) for n, one in enumerate(results)]
 
 
 def _for_program(result: Result) -> str:

@@ -22,6 +22,7 @@ class Names:
     Attributes:
         shown: Each tool's name as the model sees it, by its registered name.
         registered: The other way round.
+        unchanged: The tools whose own names, and those of whose parameters, need no mapping.
         parameters: For each tool that has renamed parameters, their real names by shown name.
     """
 
@@ -36,6 +37,8 @@ class Names:
                 shown = shown_names(tool.parameters, format.parameter_name)
                 if renamed := {safe: real for real, safe in shown.items() if safe != real}:
                     self.parameters[name] = renamed
+        same = {name for name, safe in self.shown.items() if safe == name}
+        self.unchanged = frozenset(same - self.parameters.keys())
 
     def resolve(self, written: str) -> tuple[str, str]:
         """For a name as a model wrote it: the tool that it means, and a name for the history."""

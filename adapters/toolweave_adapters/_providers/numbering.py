@@ -12,7 +12,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ from toolweave.lowlevel import (
 from .._common import read_result, run_batch
 from .._common.arguments import as_object, exact_text
 from .draft import WrittenCall
+from .sdk_values import Block
 from .settings import RUN_SCRIPT, Settings
 
 _REFERENCE_START = re.compile(r"\{\{ ?(?=(?:raw:){0,64}call:)")
@@ -80,7 +81,7 @@ class CallList:
         calls: What is to run, by position.
         scripts: The positions of the scripts among them.
         answered: The written calls that get an answer, in order.
-        for_application: The calls of `own_tools`, which get none.
+        for_application: Whether some call is of `own_tools`, and so gets none.
         refusals: By position, the errors of calls that must not run. They are passed on with
             unusable arguments, so that they keep their place in the batch.
     """
@@ -96,7 +97,7 @@ class CallList:
         self.calls: list[Call] = []
         self.scripts: list[int] = []
         self.answered: list[WrittenCall] = []
-        self.for_application: list[WrittenCall] = []
+        self.for_application = False
         self.refusals: dict[int, Error] = {}
         self._settings = settings
         self._options = options
@@ -110,26 +111,29 @@ class CallList:
         self._labels: list[Collection[str]] = []
         self._renumber = False
 
-    def add(self, written: WrittenCall) -> None:
-        """Take the next call of the turn, and repair its id and name."""
-        id, name, names = written.id, written.name, self._settings.names
-        # Nearly every call needs no repair, and this path sets the cost of a turn.
-        if (
-            type(id) is type(name) is str
-            and id
-            and id not in self._by_id
-            and names.registered.get(name) == name
-            and name not in names.parameters
-            and not (self._renumber or written.refusal or written.withdrawn)
-            and not (written.toolset or written.from_program)
-        ):
-            self.calls.append(Call(id, name, written.arguments))
-            written.position = len(self.calls)
-            self._by_id[id] = written
-            self.answered.append(written)
+    def extend(self, parts: Iterable[WrittenCall | Block]) -> None:
+        """Take the calls among the next parts of the turn, and repair their ids and names."""
+        calls, by_id, unchanged = self.calls, self._by_id, self._settings.names.unchanged
+        for written in parts:
+            if not isinstance(written, WrittenCall):
+                continue
+            id, name = written.id, written.name
+            # Nearly every call needs no repair, and this path sets the cost of a turn.
+            if (
+                type(id) is type(name) is str
+                and name in unchanged
+                and id
+                and id not in by_id
+                and not (self._renumber or written.refusal or written.withdrawn)
+                and not (written.toolset or written.from_program)
+            ):
+                calls.append(Call(id, name, written.arguments))
+                written.position = len(calls)
+                by_id[id] = written
+                self.answered.append(written)
+            else:
+                written = self._add_repaired(written)
             self._as_written.append(written)
-        else:
-            self._as_written.append(self._add_repaired(written))
 
     def retract(self, written: WrittenCall) -> None:
         """Take in that a call which was already added has been refused or withdrawn after all."""
@@ -146,8 +150,7 @@ class CallList:
         known = name in self._settings.runner.tools
         is_own = written.toolset or name in self._own_tools
         if self._own_tools and is_own and not known:
-            written.for_application = True
-            self.for_application.append(written)
+            written.for_application = self.for_application = True
         if written.withdrawn or written.for_application:
             self._renumber = True
             return written

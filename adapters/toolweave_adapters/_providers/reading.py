@@ -6,7 +6,7 @@ from typing import Any
 from toolweave import Error, TurnCutOff
 
 from .assembler import Overflow, StreamSettings
-from .draft import Draft, WrittenCall
+from .draft import Draft
 from .event_source import close_stream, events_of
 from .numbering import CallList
 from .script_source import ScriptSource
@@ -33,15 +33,12 @@ def read_whole(settings: Settings, source: Any, calls: CallList) -> Draft:
             f"{format.name} takes {format.takes} or a stream, and this is none of them: "
             f"{'it has no ' if isinstance(error, KeyError) else ''}{error}."
         ) from error
-    if draft.cut_off in format.declined:
-        for part in draft.parts:
-            if type(part) is WrittenCall:
-                part.refusal = not_run(draft.cut_off)
-    elif draft.cut_off and not format.calls_arrive_whole:
-        draft.refuse_unfinished_call()
-    for part in draft.parts:
-        if type(part) is WrittenCall:
-            calls.add(part)
+    if draft.cut_off is not None:
+        if draft.cut_off in format.declined:
+            draft.refuse_all_calls(not_run(draft.cut_off))
+        elif not format.calls_arrive_whole:
+            draft.refuse_unfinished_call()
+    calls.extend(draft.parts)
     return draft
 
 
@@ -100,7 +97,7 @@ class EventReader:
         while assembler.retracted:
             self._calls.retract(assembler.retracted.pop())
         for written in assembler.take():
-            self._calls.add(written)
+            self._calls.extend([written])
             if self._calls.scripts == [written.position] == [1]:  # it may have come in one piece
                 self.script.call = self.script.call or written
 

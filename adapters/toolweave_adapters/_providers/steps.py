@@ -43,17 +43,13 @@ _WAITING = Error("skipped", "Not run yet: an earlier call waits for approval.")
 _STORED_OPTIONS = ("only", "untrusted", "references", "key")
 
 
-def cut_off_after(calls: list[Call], reason: str | None) -> Iterable[Call]:
-    """`calls` in a form from which no write runs, if the turn was cut off for a `reason`."""
-
-    def then_cut_off() -> Iterator[Call]:
-        yield from calls
-        raise TurnCutOff(reason)
-
-    return calls if reason is None else then_cut_off()
+def _then_cut_off(calls: list[Call], reason: str) -> Iterator[Call]:
+    """`calls` in a form of which the orchestrator runs the reads, and no write."""
+    yield from calls
+    raise TurnCutOff(reason)
 
 
-def with_readers(settings: Settings, options: RunOptions) -> RunOptions:
+def _with_readers(settings: Settings, options: RunOptions) -> RunOptions:
     """`options` for a batch of direct calls, in which `only=` never shuts out `read_result`."""
     if settings.clipped is None or (only := options.get("only")) is None:
         return options
@@ -129,7 +125,8 @@ class StepRunner:
     async def run_whole(self, cut_off: str | None) -> None:
         """Run a turn whose calls are all known."""
         if (end := self._step_end()) or not self.scripts:
-            await self._run_direct(cut_off_after(self.calls[:end], cut_off))
+            calls = self.calls[:end]
+            await self._run_direct(calls if cut_off is None else _then_cut_off(calls, cut_off))
         await self.run_rest(cut_off)
 
     async def run_streamed(self, stream: LiveStream) -> None:
@@ -214,7 +211,7 @@ class StepRunner:
 
     async def _run_direct(self, calls: Iterable[Call] | AsyncIterator[Call]) -> None:
         if not self._cancelled:
-            options = with_readers(self._settings, self._step_options())
+            options = _with_readers(self._settings, self._step_options())
             batch = self._settings.runner.start(calls, **options)
             try:
                 await self._watch(batch)

@@ -8,12 +8,12 @@ from toolweave import Decisions, Event, Results, ResumeOptions, RunOptions
 
 from .draft import Draft
 from .event_source import stream_in
-from .messages import History, answer_messages, assistant_messages, measure, unanswered
+from .messages import History, answer_messages, assistant_messages, measure, open_calls
 from .numbering import CallList
 from .paused import PausedTurn, Steps
 from .reading import LiveStream, read_whole
 from .settings import Settings
-from .steps import StepRunner, cut_off_after, with_readers
+from .steps import StepRunner
 from .turn import ModelEvent, Turn, Usage
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class NewTurn:
             options.setdefault("references", False)
         self._settings, self._options = settings, options
         self._session, self._history = session, history
-        self._attachment = options.get("attachment")
+        self._attachment = options.pop("attachment", None)
         self._calls = calls = CallList(settings, options, own_tools)
         self._steps: StepRunner | None = None
         self._stream: LiveStream | None = None
@@ -69,15 +69,13 @@ class NewTurn:
             self.draft = self._stream.draft
 
     async def run(self) -> Turn:
-        """Run the turn with nobody watching. A whole turn without scripts is just one batch."""
+        """Run the turn with nobody watching."""
         settings, calls = self._settings, self._calls
-        if self._stream is not None or calls.scripts:
+        if self._stream or calls.scripts or self.draft.cut_off or settings.clipped:
             return await self.execute(None)
-        options: RunOptions = {**self._options, "attachment": self._stored}
-        if settings.clipped is not None:
-            options = with_readers(settings, options)
-        batch = cut_off_after(calls.calls, self.draft.cut_off)
-        return self._answered(await settings.runner.run(batch, **options), None)
+        # Most turns are one plain batch. Going through steps would cost them a tenth more.
+        results = await settings.runner.run(calls.calls, attachment=self._stored, **self._options)  # type: ignore[misc]
+        return self._answered(results, None)
 
     async def execute(self, emit: Emit | None) -> Turn:
         """Run the turn. Raises what its stream raised, once the calls have ended."""
@@ -112,7 +110,9 @@ class NewTurn:
         settings, draft, calls = self._settings, self.draft, self._calls
         listed, caller = results[:], self._options.get("caller")
         messages = assistant_messages(settings.format, draft, len(listed), listed)
-        left = unanswered(settings.format, draft, calls.for_application, messages)
+        left = settings.format.unanswered(messages)
+        if calls.for_application:
+            left += open_calls(settings.format, draft)
         messages += answer_messages(
             settings, calls.answered, calls.refusals, listed, caller, self._history
         )
@@ -131,7 +131,7 @@ class NewTurn:
             calls.refusals,
             self._attachment and self._attachment(),
             format.usage(draft.usage),
-            unanswered(format, draft, calls.for_application, assistant),
+            format.unanswered(assistant) + open_calls(format, draft),
             measure(format, self._history),
             self._steps.stored() if self._steps else None,
         ).dumps()

@@ -24,6 +24,7 @@ _KEPT_EMPTY = frozenset({"content", "reasoning_content"})
 _NOT_SENT = frozenset(
     {"tool_calls", "function_call", "annotations", "audio", "parsed", "channel", "token_id"}
 )
+_CALL_KEYS = frozenset({"id", "type", "function", "index", "custom"})
 _STREAMED_TEXT = frozenset(
     {"content", "refusal", "reasoning", "reasoning_content", "reasoning_text"}
 )
@@ -290,11 +291,13 @@ class ChatFormat(Format):
 
     def read(self, source: Any) -> Draft:
         reason = usage = None
-        if choices := field(source, "choices"):
-            source, usage = choices[0], field(source, "usage")
-        if message := field(source, "message"):  # a choice, or a response of Ollama's own API
-            reason = field(source, "finish_reason") or field(source, "done_reason")
-        message = plain(message or source)
+        # A bare message, which has a role, is spared the search for the parts around one.
+        if type(message := source) is not dict or "role" not in source:
+            if choices := field(source, "choices"):
+                source, usage = choices[0], field(source, "usage")
+            if message := field(source, "message"):  # a choice, or a response of Ollama's own API
+                reason = field(source, "finish_reason") or field(source, "done_reason")
+            message = plain(message or source)
         entries = message.get("tool_calls")
         if not entries:
             _require_assistant(message)
@@ -307,10 +310,11 @@ class ChatFormat(Format):
         if block.get("type") == "custom":
             return {"id": call.id, "type": "custom", "custom": block["custom"]}
         function = {"name": call.name, "arguments": arguments}
-        entry = {**block, "id": call.id, "type": "function", "function": function}
-        if len(entry) > 3:  # such as Gemini's signature
-            return {key: v for key, v in entry.items() if v and key not in ("index", "custom")}
-        return entry
+        entry = {"id": call.id, "type": "function", "function": function}
+        if _CALL_KEYS.issuperset(block):
+            return entry
+        extra = {key: value for key, value in block.items() if value and key not in _CALL_KEYS}
+        return entry | extra  # such as Gemini's signature
 
     def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         head = draft.head or {}
@@ -318,8 +322,8 @@ class ChatFormat(Format):
         for key, value in head.items():
             if key not in _NOT_SENT and (value or (key in _KEPT_EMPTY and value is not None)):
                 message[key] = value
-        if (audio := head.get("audio")) and field(audio, "id"):
-            message["audio"] = {"id": field(audio, "id")}
+        if "audio" in head and (audio := field(head["audio"], "id")):
+            message["audio"] = {"id": audio}
         if blocks:
             message["tool_calls"] = blocks
         elif not message["content"] and "audio" not in message:
