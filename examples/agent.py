@@ -47,7 +47,8 @@ async def main(provider, model):
     run = await adapter(orchestrator).run_agent(
         client, question, stream=True, on_event=show, **request
     )
-    print(f"\n\n{run.stop} after {len(run.turns)} turns")
+    tokens = run.usage.input_tokens + run.usage.output_tokens
+    print(f"\n\n{run.stop} after {len(run.turns)} turns and {tokens:,} tokens")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from .._common.arguments import as_object
 from .assembler import TEXT_AFTER_ARGUMENTS
 from .conversation import Conversation, Messages, Stop
 from .draft import Draft, WrittenCall
-from .sdk_values import Block, objects_in
+from .sdk_values import Block, field, objects_in
 from .settings import Settings
 from .tool_list import tool_list
 from .turn import ModelEvent, Turn
@@ -60,11 +60,11 @@ class AgentLoop:
         self._only: Only = options.get("only") if only is None else only
         self._stream, self._on_event, self._withhold = stream, on_event, withhold
         self._own_tools = self._format.own_tools(request)
-        self._own_names = {
-            name
-            for block in objects_in(self._own_tools)
-            if isinstance(name := block.get("name") or block.get("type"), str)
-        }
+        # A toolset has a type in place of a name, and its calls say which toolset they are of.
+        self._own_names = {str(field(tool, "type")) for tool in self._own_tools}
+        self._own_names.update(
+            str(one["name"]) for one in objects_in(self._own_tools) if "name" in one
+        )
         self._shown: tuple[Names, list[Block]] | None = None
         self._history = Messages()
         self._checked = 0
@@ -170,9 +170,12 @@ class AgentLoop:
         history = self._history
         history += turn.messages
         history.mid_task = history.mid_task or bool(turn.results or turn.unanswered)
-        history.state = draft.state or history.state
-        # A stream that broke off has no id, and the provider may have kept none of it.
-        if draft.state is not None and self._format.stores_history(self._request):
+        # A stream that broke off has no state, and the provider may have kept none of it.
+        if draft.state is None:
+            return
+        if self._format.continued(self._request, draft.state) != self._request:
+            history.state = draft.state
+        if self._format.stores_history(self._request):
             answers = sum(
                 isinstance(part, WrittenCall) and part.position > 0 for part in draft.parts
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from toolweave import Error, Result
@@ -10,7 +9,8 @@ from toolweave import Error, Result
 from .._common import run_batch
 from .._common.arguments import as_object, as_text
 from .._common.read_result import ClippedValues
-from .._common.render import render, render_all
+from .._common.render import Keep, render, render_all
+from .._common.script_names import RUN_SCRIPT
 from .draft import Draft, WrittenCall
 from .format import Answer, Format
 from .media import HistoryLoad, MediaBudget
@@ -101,7 +101,7 @@ def _texts(
     envelope, clipped = settings.envelope, settings.clipped
     # In the list that answers a `run_batch`, a bare string needs its quotes.
     quoted = not envelope and (settings.format.parses_results or any(one.size for one in calls))
-    keep = partial(_keep, settings, clipped, results, caller) if clipped else None
+    keep = _keeper(settings, clipped, results, caller) if clipped else None
     size, turn_size = settings.max_result_size, settings.max_turn_size
     for call in calls:
         if call.from_program:
@@ -125,20 +125,16 @@ def _for_program(result: Result) -> str:
     return render(replace(result, json="null", error=Error("too_large", message)))
 
 
-def _keep(
-    settings: Settings,
-    clipped: ClippedValues,
-    results: list[Result],
-    caller: Any,
-    result: Result,
-    text: str,
-) -> str | None:
+def _keeper(settings: Settings, clipped: ClippedValues, results: list[Result], caller: Any) -> Keep:
+    """Stores the clipped values of this turn, with their marks."""
     # A result does not say whether a secret went into it, so any in the turn counts for all.
     tools = [settings.runner.tools.get(one.name) for one in results]
-    if settings.scripts and None in tools:  # a script may have called any tool
+    if any(one.name == RUN_SCRIPT for one in results):  # it may have called any tool
         tools += settings.orchestrator.tools.values()
     sensitive = any(tool and (tool.sensitive or tool.returns_secrets) for tool in tools)
-    return clipped.keep(text, caller, untrusted=bool(result.untrusted), sensitive=sensitive)
+    return lambda result, text: clipped.keep(
+        text, caller, untrusted=bool(result.untrusted), sensitive=sensitive
+    )
 
 
 def _with_sendable_media(

@@ -37,9 +37,10 @@ from toolweave.lowlevel import (
 
 from .._common import read_result, run_batch
 from .._common.arguments import as_object, exact_text
+from .._common.script_names import RUN_SCRIPT
 from .draft import WrittenCall
 from .sdk_values import Block
-from .settings import RUN_SCRIPT, Settings
+from .settings import Settings
 
 _REFERENCE_START = re.compile(r"\{\{ ?(?=(?:raw:){0,64}call:)")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from toolweave.lowlevel import Refusal, Sizes, arguments_text, parse_arguments
 
+from .._common.script_names import RUN_SCRIPT
 from .draft import WrittenCall
-from .settings import RUN_SCRIPT
 
 _OPENING = re.compile(r'\s*\{\s*"code"\s*:\s*"')
 _LONGEST_OPENING = 100

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from toolweave import Orchestrator
 
 from .._common.read_result import ClippedValues
+from .._common.script_names import RUN_SCRIPT
 from .format import Format
 from .names import Names
 
@@ -17,9 +18,6 @@ Fields = Mapping[str, Mapping[str, Any]]
 """A provider's own fields for tool definitions, by tool name, by tag, or "*" for all tools."""
 
 Scripts = bool | Literal["only"]
-
-RUN_SCRIPT = "run_script"
-"""The tool that `toolweave_adapters.scripts` defines. Importing that needs an extra."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,8 +53,6 @@ class Settings:
             raise ValueError(f'scripts= takes True, False or "only", not {self.scripts!r}.')
         if self.scripts and RUN_SCRIPT in self.names.registered:
             raise ValueError(f"scripts=True, but a tool is already called {RUN_SCRIPT}.")
-        if self.final_answer and not self.scripts:
-            raise ValueError("final_answer=True lets a script answer, so it needs scripts=True.")
 
     def new_session(self) -> "Session":
         """An empty session for a conversation's scripts."""

@@ -9,6 +9,7 @@ In a streamed turn only the first step starts early. It ends only once the turn 
 """
 
 import time
+from bisect import bisect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,7 @@ from toolweave import (
 )
 from toolweave.lowlevel import DerivedKey, Refusal, current_runtime
 
+from .._common.script_names import is_script
 from .draft import WrittenCall
 from .numbering import explain, refuse
 from .paused import Steps
@@ -144,12 +146,9 @@ class StepRunner:
     async def resume(self, id: str, decisions: Decisions) -> "Results | Outcome":
         """Resume the step that paused. What it gives says, to `restore`, which step that was."""
         options = cast(ResumeOptions, self._step_options())
-        if self._settings.scripts:
-            from ..scripts import is_script
-
-            if is_script(id):
-                resume = partial(self._own_session().resume, id, decisions, on_event=self._emit)
-                return await self._in_scope(partial(resume, **options)) or self._latest
+        if is_script(id):
+            resume = partial(self._own_session().resume, id, decisions, on_event=self._emit)
+            return await self._in_scope(partial(resume, **options)) or self._latest
         if self._emit is None:
             return await self._settings.runner.resume(id, decisions, **options)
         return await self._watch(self._settings.runner.start_resume(id, decisions, **options))
@@ -174,9 +173,9 @@ class StepRunner:
             if cut_off is not None:
                 self._finished.append(self._refused(start, not_run(cut_off)))
                 continue
-            end = max(self._step_end(), start + 1)
-            self._skip_writes_after_failure(start, end)
-            if start + 1 not in self.scripts:
+            end = self._step_end()
+            self._skip_writes_after_failure(start, max(end, start + 1))
+            if end > start:
                 await self._run_direct(self.calls[start:end])
                 continue
             try:
@@ -189,8 +188,8 @@ class StepRunner:
 
     def _step_end(self) -> int:
         """How many calls come before the next script, or how many there are."""
-        later = (position for position in self.scripts if position > len(self._finished))
-        return next(later, len(self.calls) + 1) - 1
+        following = bisect(self.scripts, len(self._finished))
+        return self.scripts[following] - 1 if following < len(self.scripts) else len(self.calls)
 
     def _stopped(self) -> bool:
         late = self._deadline is not None and current_runtime().now() >= self._deadline

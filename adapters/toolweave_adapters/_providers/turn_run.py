@@ -198,8 +198,6 @@ class ResumedTurn:
             paused = PausedTurn.loads(attachment)
             if paused.format != name:
                 raise ValueError(f"it was started by {paused.format}")
-            if paused.steps is not None and not self._settings.scripts:
-                raise ValueError("it has a script, and needs scripts=True")
         except ValueError as error:
             raise ValueError(
                 f"The batch was resumed, but {name} cannot write its messages: {error}. "

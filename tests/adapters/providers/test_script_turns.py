@@ -148,18 +148,28 @@ async def test_a_streamed_script_cut_short_anywhere_writes_nothing(wire, ending)
     assert len(exchanges) == 2
 
 
-@pytest.mark.parametrize("stop", ["cancel", "timeout"])
-async def test_a_stopped_script_says_what_it_wrote_and_nothing_runs_after_it(stop):
-    shop = Shop(tool(anyio.sleep_forever, name="hang", reads="note:"))
+hang = tool(anyio.sleep_forever, name="hang", reads="note:")
+
+
+async def test_a_cancelled_script_says_what_it_wrote_and_nothing_runs_after_it():
+    shop = Shop(hang)
     response = CHAT.whole([script("note('a')\nhang()\nnote('b')"), note("c")])
-    adapter = CHAT.adapter(shop.orchestrator, scripts=True)
-    async with adapter.start(response, timeout=2 if stop == "timeout" else None) as batch:
+    async with CHAT.adapter(shop.orchestrator, scripts=True).start(response) as batch:
         async for event in batch:
-            if (event.name, stop) == ("hang", "cancel"):
+            if event.name == "hang":
                 batch.cancel()
     stopped, later = CHAT.check(batch.turn.messages)
     assert written(shop) == ["a"] and "note" in stopped.answer["message"]
     assert later.answer["error"] == "cancelled"
+
+
+@pytest.mark.parametrize("first", [script("hang()"), ("h", "hang", {})], ids=["script", "call"])
+async def test_a_timeout_is_for_the_whole_turn(first):
+    shop = Shop(hang)
+    response = CHAT.whole([first, script("note('a')", "t"), note("b")])
+    turn = await CHAT.adapter(shop.orchestrator, scripts=True).run(response, timeout=0.1)
+    assert codes(turn)[1:] == ["cancelled"] * 2 and len(CHAT.check(turn.messages)) == 3
+    assert not shop.writes
 
 
 @both_ways
@@ -235,6 +245,13 @@ async def test_outside_content_that_a_script_read_makes_later_writes_ask():
         CHAT, shop.orchestrator, says([script("fetch()")], [note("a")]), scripts=True
     )
     assert (run.stop, shop.writes) == ("needs_approval", [])
+
+
+async def test_a_script_that_only_the_loop_offered_can_be_resumed():
+    shop = Shop()
+    model = says([script("refund(1)"), note("a")])
+    run, _ = await talk(CHAT, shop.orchestrator, model, scripts=True, approve=True)
+    assert (run.stop, written(shop)) == ("answered", [1, "a"])
 
 
 async def test_scripts_run_only_where_they_were_offered():
