@@ -6,7 +6,7 @@ refuse a whole request over one of them. The normal form is draft 2020-12, and:
 - is plain, finite JSON, the same in every process;
 - has no `$schema`, `$id` or anchors: each `$ref` is `#` or `#/$defs/NAME`, and `$defs` stands only
   at the root;
-- admits every value that the schema as written admits.
+- admits the values that the schema as written admits.
 """
 
 import math
@@ -167,6 +167,7 @@ class _Document:
         self._places = {_BASE: "#"}  # by the URI of each `$id` and anchor
         self._bases: dict[str, str] = {}  # by place: the URI that its references are relative to
         self._names: dict[str, str] = {}  # by place: its name in the new `$defs`
+        self._dynamic: set[tuple[str, str]] = set()  # the base and name of each dynamic anchor
         self._taken: set[str] = set()
         self._unconverted: list[str] = []
         self._index(root, "#", _BASE)
@@ -189,13 +190,16 @@ class _Document:
     def _index(self, schema: Any, place: str, base: str) -> None:
         if not isinstance(schema, dict):
             return
-        if isinstance(name := schema.get("$id", schema.get("id")), str):
+        ignored = self._ref_stands_alone and "$ref" in schema and place != "#"
+        if isinstance(name := schema.get("$id", schema.get("id")), str) and not ignored:
             base, anchor = _joined(base, name)
             self._places.setdefault(base, place)
             self._places.setdefault(f"{base}#{anchor}", place)
         for keyword in ("$anchor", "$dynamicAnchor"):
             if keyword in schema:
                 self._places.setdefault(f"{base}#{schema[keyword]}", place)
+        if "$dynamicAnchor" in schema or schema.get("$recursiveAnchor"):
+            self._dynamic.add((base, str(schema.get("$dynamicAnchor", ""))))
         self._bases[place] = base
         for pointer, inner in _children(schema):
             self._index(inner, place + pointer, base)
@@ -215,10 +219,13 @@ class _Document:
 
     def _reference(self, keyword: str, written: Any, base: str) -> str | None:
         document, fragment = _joined(base, str(written))
-        if keyword == "$recursiveRef" and self._root.get("$recursiveAnchor"):
-            return "#"
-        if keyword == "$dynamicRef" and self._root.get("$dynamicAnchor") == fragment:
-            return "#"
+        # A dynamic reference goes to the outermost document with its anchor. Only the root is sure
+        # to have been passed on the way, so without an anchor there it is read as a plain one.
+        if (
+            keyword != "$ref"
+            and {(document, fragment), (self._bases["#"], fragment)} <= self._dynamic
+        ):
+            document = self._bases["#"]
         if fragment and not fragment.startswith("/"):
             place = self._places.get(f"{document}#{fragment}")
         elif place := self._places.get(document):

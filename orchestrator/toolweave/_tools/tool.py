@@ -124,9 +124,12 @@ class Tool(Generic[P, R]):
         for name, aliases in self.signature.aliases.items():
             secrets.update([name, *aliases] if secrets.intersection(aliases) else ())
         self.secrets = frozenset(secrets)
+        # Normalising `returns` is slow for a large API, and few values have secrets.
+        written = repr(options.get("returns"))
+        may_have = "writeOnly" in written or "password" in written
         self.returns_secrets = bool(
             _sensitive(marks_of(loose_hint_of(self.fn, "return")))
-            or (options.get("returns") and list(secret_keys(self.returns or {})))
+            or (may_have and list(secret_keys(self.returns or {})))
         )
 
     def _declare(self, options: ToolOptions) -> None:

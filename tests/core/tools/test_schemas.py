@@ -120,6 +120,25 @@ def test_each_way_to_refer_to_a_definition(reference, root):
     assert_normal(raw({"properties": {"x": inner}, **root}).schema)
 
 
+def test_a_dynamic_reference_goes_to_the_roots_anchor():
+    generic = {
+        "$id": "list",
+        "items": {"$dynamicRef": "#T"},
+        "$defs": {"T": {"$dynamicAnchor": "T"}},
+    }
+    root = {"$defs": {"list": generic, "T": INTEGER | {"$dynamicAnchor": "T"}}}
+    assert [given({"$ref": "list"}, value, **root) for value in ([1], ["a"])] == [[1], REFUSED]
+
+
+def test_a_secret_in_a_value_is_found_behind_any_reference():
+    components = {"schemas": {"Pin": TEXT | {"format": "password"}}}
+    returns = {
+        "properties": {"pin": {"$ref": "#/components/schemas/Pin"}},
+        "components": components,
+    }
+    assert raw({}, returns=returns).returns_secrets
+
+
 def test_what_stands_beside_a_reference_counts_as_its_draft_says():
     inner, root = {"$ref": "#/definitions/N", "maximum": 1}, {"definitions": {"N": INTEGER}}
     assert given(inner, 2, **root) is REFUSED
