@@ -11,7 +11,6 @@ A batch's lock is a lease. Its owner may outlive it, so each save checks that no
 batch over: a run that has lost its lock records no intent, and so starts no write.
 """
 
-import json
 import math
 import os
 import time
@@ -24,9 +23,26 @@ import anyio
 import redis
 
 from toolweave import Journal
-from toolweave.lowlevel import IOThread, Record, Task, poll, require_positive, result_of
+from toolweave.lowlevel import (
+    IOThread,
+    Record,
+    Task,
+    poll,
+    read_record,
+    require_positive,
+    result_of,
+    time_of,
+    with_prompts,
+)
 
-from ._server import FAILURES, complain, pool_for, prefix_for, require_no_eviction, server_info
+from ._server import (
+    FAILURES,
+    log_failure,
+    pool_for,
+    prefix_for,
+    require_no_eviction,
+    server_info,
+)
 
 Command = Sequence[Any]
 
@@ -74,10 +90,18 @@ if not old or number('.until') > now or number('.paused') > tonumber(time) then 
 redis.call('DEL', batch)
 return redis.call('ZREM', saved, id)
 """
+_PAUSED_UNTIL = """
+local times = {}
+for i, batch in ipairs(KEYS) do times[i] = redis.call('HGET', batch, '.paused') or '0' end
+return times
+"""
 
 
 class RedisJournal(Journal):
     """A durable journal that processes on many machines can share. It connects on first use.
+
+    Example:
+        orchestrator = Orchestrator(tools, journal=RedisJournal("redis://localhost:6379"))
 
     Args:
         url: `redis://`, `rediss://` or `unix://`, of a single primary.
@@ -142,11 +166,27 @@ class RedisJournal(Journal):
         arguments = paused, len(entries), *chain.from_iterable(entries.items()), *records
         await self._do(self._script(_SAVE, batch_id, owner, *arguments))
 
-    async def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+    def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
+        return with_prompts(self._read, since, until)
+
+    async def paused(self) -> Sequence[str]:
+        # Format 1 has no index of paused batches, so every batch is looked at, a page at a time.
+        paused: dict[str, float] = {}
+        cursor, now = 0, time.time()
+        while True:
+            cursor, page = await self._do(["ZSCAN", f"{self._prefix}saved", cursor, "COUNT", _PAGE])
+            if page:
+                keys = [f"{self._prefix}batch:{id}" for id, _ in page]
+                times = await self._do(["EVAL", _PAUSED_UNTIL, len(keys), *keys])
+                paused.update(row for row, t in zip(page, times, strict=True) if float(t) > now)
+            if not cursor:
+                return sorted(paused, key=lambda id: float(paused[id]))
+
+    async def _read(self, since: float, until: float) -> AsyncIterator[Record]:
         async for page in self._pages():
-            for record in page.values():
-                if since <= record["time"] < until:
-                    yield record
+            for text in page.values():
+                if since <= time_of(text) < until:
+                    yield read_record(text)
 
     async def prune(self, before: float) -> tuple[int, int]:
         batches = records = kept = 0
@@ -156,7 +196,7 @@ class RedisJournal(Journal):
             gone = sum([await result_of(future) for future in futures])
             batches, kept = batches + gone, kept + len(ids) - gone
         async for page in self._pages():
-            if ids := [id for id, record in page.items() if record["time"] < before]:
+            if ids := [id for id, text in page.items() if time_of(text) < before]:
                 records += await self._do(["XDEL", f"{self._prefix}audit", *ids])
         return batches, records
 
@@ -164,19 +204,19 @@ class RedisJournal(Journal):
         """Disconnect. The next use connects again."""
         self._client.connection_pool.disconnect(inuse_connections=False)
 
-    async def _pages(self) -> AsyncIterator[dict[str, Record]]:
+    async def _pages(self) -> AsyncIterator[dict[str, str]]:
         after = "-"
         while rows := await self._do(
             ["XRANGE", f"{self._prefix}audit", after, "+", "COUNT", _PAGE]
         ):
-            yield {id: json.loads(fields["record"]) for id, fields in rows}
+            yield {id: fields["record"] for id, fields in rows}
             after = f"({rows[-1][0]}"
 
     def _own(self) -> tuple[IOThread[Command], dict[str, str]]:
         """This process's thread, and its locks. A forked child inherits neither."""
         if os.getpid() not in self._processes:
-            clerk = IOThread(self._serve, self._rest, self._lease / 5)
-            self._processes.setdefault(os.getpid(), (clerk, {}))
+            thread = IOThread(self._serve, self._rest, self._lease / 5)
+            self._processes.setdefault(os.getpid(), (thread, {}))
         return self._processes[os.getpid()]
 
     def _script(self, body: str, batch_id: str, owner: str, *arguments: Any) -> Command:
@@ -200,7 +240,7 @@ class RedisJournal(Journal):
             self._reachable = True
         except Exception as error:
             if self._reachable and isinstance(error, FAILURES):
-                complain(error)
+                log_failure(error)
             self._reachable, replies = False, [error] * len(tasks)
         for (_, future), reply in zip(tasks, replies, strict=False):
             if isinstance(reply, redis.ReadOnlyError):  # it is a replica now

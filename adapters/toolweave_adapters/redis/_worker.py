@@ -2,7 +2,7 @@
 
 - The sender has one message in flight at a time, with all that has changed since the last. Each
   message renews all of the process's leases.
-- The listener hears what other processes' messages did to the tickets that wait here.
+- The listener hears what other processes' messages did to the requests that wait here.
 - The watcher stops the calls whose leases could not be renewed, even while the sender is blocked.
 
 Whenever news may have been lost, the calls that wait are refused, so none waits for ever.
@@ -14,9 +14,7 @@ import os
 import threading
 import time
 from collections import deque
-from functools import cache
 from heapq import heappop, heappush
-from importlib.resources import files
 from itertools import count, islice
 from multiprocessing.util import Finalize
 from typing import Any
@@ -24,23 +22,21 @@ from typing import Any
 import redis
 
 from ._lease import ASKING, HELD, OVER, RedisLease
-from ._server import FAILURES, announce_wait, complain, require_no_eviction, server_info
+from ._script import script
+from ._server import FAILURES, announce_wait, log_failure, require_no_eviction, server_info
 
 _SAFE = 0.8
 """The share of a lease for which it is trusted. The rest is the call's time to stop."""
 _MESSAGE = 200
-"""Tickets per message, so that one process does not keep Redis from the others."""
-
-
-@cache
-def _script() -> str:
-    parts = (files(__package__) / f"{name}.lua" for name in ("state", "gate", "sync"))
-    return "".join(part.read_text(encoding="utf-8") for part in parts)
+"""Leases per message, so that one process does not keep Redis from the others."""
 
 
 class Worker:
-    """Attributes:
-    safe_until: No other process can have been given what this one holds before this time.
+    """Carries one process's leases to Redis and back.
+
+    Attributes:
+        lock: Guards the worker and its leases.
+        safe_until: No other process can have been given what this one holds before this time.
     """
 
     def __init__(self, pool: redis.ConnectionPool, prefix: str, lease: float, timeout: float):
@@ -65,26 +61,33 @@ class Worker:
         self._recounted: str | None = None
         self._forgotten = False
         self._busy = self._failing = False
-        self._last = self._last_impatient = 0.0
+        self._last = self._last_checked = 0.0
         self._asleep_until = 0.0
         self._server: tuple[str, float, str] | None = None
 
     def start(self) -> None:
+        """Start its threads."""
         for work in (self._send, self._listen, self._watch):
             threading.Thread(target=work, name="toolweave-redis", daemon=True).start()
         # Unlike `atexit`, this also runs in the children of `multiprocessing`.
         self._at_exit = Finalize(None, self.flush, exitpriority=0)
 
     def flush(self) -> None:
+        """Before the worker ends: wait, for a bounded time, until Redis has heard everything."""
+
         def delivered() -> bool:
             return not self._busy and (not self._changed or self._failing)
 
         with self.lock:
+            for lease in self._known.values():
+                if lease.lapses_at != math.inf:  # else it would be held until the lease ran out
+                    lease.release()
             self._failing = False  # worth one more try
             self._to_send.notify()
             self._sent.wait_for(delivered, 2 * self._timeout)
 
     def stop(self) -> None:
+        """End its threads. Calls that still run lose their leases."""
         if self._process == os.getpid():
             with self.lock:
                 self._stopped.set()
@@ -94,6 +97,7 @@ class Worker:
                 self._to_hear.notify()
 
     def ask(self, lease: RedisLease) -> None:
+        """Send a new lease's request."""
         with self.lock:
             self.touch(lease)
             if self._stopped.is_set():
@@ -106,14 +110,16 @@ class Worker:
         self._to_send.notify()
 
     def began(self, lease: RedisLease) -> None:
+        """The lease's tool starts now."""
         with self.lock:
             lease.began = now = time.monotonic()
             for need in lease.rates:
                 self._starts.setdefault(need["per"], deque()).append((now, lease.id, need))
             # The release says when it began, so only a long call needs a message for that.
-            self._ring(lease, min(self._beat, *(need["per"] / 2 for need in lease.rates)))
+            self.set_alarm(lease, min(self._beat, *(need["per"] / 2 for need in lease.rates)))
 
-    def _ring(self, lease: RedisLease, seconds: float) -> None:
+    def set_alarm(self, lease: RedisLease, seconds: float) -> None:
+        """Redis is to hear of the lease again then. The caller has the lock."""
         when = time.monotonic() + seconds
         heappush(self._alarms, (when, next(self._count), lease))
         if when < self._asleep_until:
@@ -134,7 +140,7 @@ class Worker:
             with self.lock:
                 if failure is not None:
                     if not self._failing:
-                        complain(failure)
+                        log_failure(failure)
                     for lease in [*self._waiting, *self._changed]:
                         lease.refuse("unreachable")
                     self._changed = {lease: None for lease in self._changed if lease.id}
@@ -156,7 +162,9 @@ class Worker:
 
     def _due(self, now: float) -> float:
         while self._alarms and (self._alarms[0][0] <= now or self._alarms[0][2].state is OVER):
-            if (lease := heappop(self._alarms)[2]).state is not OVER:
+            if (lease := heappop(self._alarms)[2]).lapses_at <= now:
+                lease.release()
+            elif lease.state is not OVER:
                 self._changed[lease] = None
         for per, starts in list(self._starts.items()):
             while starts and starts[0][0] + per < now:
@@ -199,7 +207,7 @@ class Worker:
             require_no_eviction(info)
             # Redis subtracts whole seconds, so its uptime can be up to one too long.
             booted = time.monotonic() - max(0, int(info["uptime_in_seconds"]) - 1)
-            connection.send_command("SCRIPT", "LOAD", _script())
+            connection.send_command("SCRIPT", "LOAD", script())
             self._server = info["run_id"], booted, connection.read_response()
         with self.lock:
             now = time.monotonic()
@@ -230,6 +238,11 @@ class Worker:
             self._epoch = reply["epoch"]
 
     def _message(self, now: float) -> tuple[list[RedisLease], dict[str, Any]]:
+        checks = now > self._last_checked + self._beat / 2
+        if checks:
+            self._last_checked = now
+            for lease in self._known.values():
+                lease.release_if_orphaned()
         joins = self._forgotten or not self._known
         operations = []
         if not self._known:
@@ -245,7 +258,7 @@ class Worker:
         for lease in leases:
             del self._changed[lease]
             if lease.state is ASKING and (joins or not lease.id):
-                # Joining drops the worker's tickets, and news of those must not reach this one.
+                # Joining drops the worker's requests, and news of those must not reach this one.
                 self._known.pop(lease.id, None)
                 lease.id = f"{self._name}.{next(self._count)}"
                 self._known[lease.id] = lease
@@ -266,8 +279,11 @@ class Worker:
         }
         if self._epoch is not None:
             message["epoch"] = self._epoch
-        if self._waiting and now > self._last_impatient + self._beat / 2:
-            message["impatient"], self._last_impatient = True, now
+        if checks and self._waiting:
+            message["impatient"] = True
+            # One of each batch is enough for the log.
+            overdue = {one.encoded["batch"]: one for one in self._waiting if one.wait_is_long(now)}
+            operations += ({"kind": "explain", "id": lease.id} for lease in overdue.values())
         return leases, message
 
     def _heard(self, leases: list[RedisLease], states: list[Any], news: Any) -> None:
@@ -289,7 +305,9 @@ class Worker:
                 self._waiting.discard(lease)
                 lease.grant(*details)
             elif what == "alarm":
-                self._ring(lease, *details)
+                self.set_alarm(lease, *details)
+            elif what == "held_by":
+                lease.log_wait(*details)
             elif what == "lost":
                 lease.lose()
             else:
@@ -298,20 +316,23 @@ class Worker:
     def _listen(self) -> None:
         connection = self._connection()
         inbox, seconds = f"{self._prefix}inbox:{self._name}", min(self._timeout / 2, 1.0)
+        used = False
         while True:
             with self.lock:
                 while not self._waiting and not self._stopped.is_set():
-                    if not self._to_hear.wait(self._beat if connection.is_connected else None):
+                    if not self._to_hear.wait(self._beat if used else None):
                         connection.disconnect()  # or it could be found dead when next needed
+                        used = False
             if self._stopped.is_set():
                 break
+            used = True
             try:
                 connection.send_command("BLPOP", inbox, seconds)
                 if popped := connection.read_response():
                     with self.lock:
                         self._apply(json.loads(popped[1]))
             except FAILURES as error:
-                complain(error)
+                log_failure(error)
                 connection.disconnect()
                 with self.lock:
                     for lease in list(self._known.values()):

@@ -9,11 +9,17 @@ local worker = message.worker
 
 local function evict(name)
   for _, id in ipairs(call('SMEMBERS', key('owned', name))) do
-    remove(ticket_of(id))
+    remove(request_of(id))
   end
 end
 
-local ended = now
+-- Leases are on the server's own clock, so those under way go back with it.
+local ended = microseconds / 1e6
+if step_back > 0 then
+  for _, name in ipairs(call('ZRANGE', key('workers'), 0, -1)) do
+    call('ZINCRBY', key('workers'), -step_back / 1e6, name)
+  end
+end
 if meta.server ~= message.server then
   -- With nothing stored, only a worker that knew an earlier epoch can tell a loss from a first use.
   local young = message.uptime < message.lease
@@ -32,49 +38,58 @@ end
 if meta.shut and now >= meta.opens then
   meta.shut = nil
   for _, id in ipairs(call('LRANGE', key('early'), 0, -1)) do
-    table.insert(woken, id)
+    table.insert(to_try, id)
   end
   call('DEL', key('early'))
 end
 
-local function admit(ticket)
-  ticket.worker, ticket.waited = worker, {}
-  tickets[ticket.id], changed[ticket.id] = ticket, true
-  call('SADD', key('owned', worker), ticket.id)
+local function admit(request)
+  request.worker, request.waited = worker, {}
+  request.batch_began = now - (request.batch_age or 0)
+  request.due = request.time_left and now + request.time_left
+  requests[request.id], changed[request.id] = request, true
+  call('SADD', key('owned', worker), request.id)
 end
 
-local function poke(ticket)
-  ticket.alarm, changed[ticket.id] = nil, true
+local function poke(request)
+  request.alarm, changed[request.id] = nil, true
   if meta.shut then
-    ring(ticket, meta.opens)
-  elseif ticket.parked then
-    stir(bucket_of(ticket.needs[ticket.parked].bucket))
+    set_alarm(request, meta.opens)
+  elseif request.yields then
+    try(request)
+  elseif request.parked then
+    serve_later(bucket_of(request.needs[request.parked].bucket))
     finish()
-    if ticket.parked and #ticket.ancestors > 0 then
-      try(ticket)
+    if request.parked and (#request.ancestors > 0 or request.reserves) then
+      try(request)
     end
-    local last = ticket.parked and deadline(ticket, ticket.needs[ticket.parked]) or NEVER
+    local last = request.parked and gives_up_at(request, request.needs[request.parked]) or NEVER
     if last <= now then
-      refuse(ticket, 'slow')
+      refuse(request, 'slow')
     else
-      ring(ticket, last)
+      set_alarm(request, last)
     end
   end
 end
 
-local function wait_for_opening(ticket)
-  for _, need in ipairs(ticket.needs) do
-    if deadline(ticket, need) < meta.opens then
-      return refuse(ticket, 'starting', meta.opens - now)
+local function wait_for_opening(request)
+  for _, need in ipairs(request.needs) do
+    if gives_up_at(request, need) < meta.opens then
+      return refuse(request, 'starting', meta.opens - now)
     end
   end
-  ticket.waited[ticket.enters[1] and 'claims' or 'rate'] = meta.opens - now
-  call('RPUSH', key('early'), ticket.id)
-  ring(ticket, meta.opens)
+  request.waited[request.enters[1] and 'claims' or 'rate'] = meta.opens - now
+  call('RPUSH', key('early'), request.id)
+  set_alarm(request, meta.opens)
 end
 
-local function report(ticket, op)
-  for _, need in ipairs(ticket.needs) do
+-- What the service said. A request that lingers says it before its release, and again then.
+local function report(request, op)
+  if request.reported then
+    return
+  end
+  request.reported = true
+  for _, need in ipairs(request.needs) do
     local bucket = bucket_of(need.bucket)
     if op.retry_after then
       bucket.paused_until = math.max(bucket.paused_until, now + op.retry_after)
@@ -86,18 +101,18 @@ local function report(ticket, op)
         bucket.keep_until = math.max(bucket.keep_until, now + 2 * need.cooldown)
       end
     end
-    stir(bucket)
+    serve_later(bucket)
   end
 end
 
 -- A message is sent again if its reply is lost, so each of these may meet its own effect.
 local operations = {}
 
-function operations.acquire(op, ticket)
-  if ticket and ticket.token then
-    tell(ticket, 'granted', ticket.token, ticket.waited)
-  elseif ticket then
-    poke(ticket)
+function operations.acquire(op, request)
+  if request and request.token then
+    tell(request, 'granted', request.token, request.waited)
+  elseif request then
+    poke(request)
   else
     admit(op)
     if meta.shut then
@@ -117,30 +132,58 @@ function operations.restore(op)
   end
 end
 
-function operations.update(op, ticket)
-  if not ticket then
+function operations.update(op, request)
+  if not request then
     return
   end
-  if not ticket.token then
-    return poke(ticket)
+  if not request.token then
+    return poke(request)
   end
-  if op.ago and ticket.unstarted then
-    stamp(ticket, now - op.ago, NEVER)
+  if op.ago and request.unstarted then
+    stamp(request, now - op.ago, NEVER)
   end
-  if op.stuck and not ticket.stuck then
-    ticket.stuck, changed[ticket.id] = now, true
-    call('SADD', key('stuck'), ticket.id)
+  if op.stuck and not request.stuck then
+    request.stuck, changed[request.id] = now, true
+    call('SADD', key('stuck'), request.id)
+  end
+  if op.lingers then
+    report(request, op)
+    give_back_slots(request)
   end
 end
 
-function operations.release(op, ticket)
-  if ticket then
-    if ticket.unstarted then
-      stamp(ticket, op.ago and now - op.ago, now)
+function operations.release(op, request)
+  if request then
+    if request.unstarted then
+      stamp(request, op.ago and now - op.ago, now)
     end
-    report(ticket, op)
-    remove(ticket)
+    report(request, op)
+    remove(request)
   end
+end
+
+-- Who has what a waiting request needs, for the log. Up to ten are named.
+function operations.explain(op, request)
+  if not request or not request.cause then
+    return
+  end
+  local need, holders, labels = request.needs[request.parked or 0], {}, {}
+  if not need then
+    holders = blockers(request)
+    holders[1] = holders[1] or request.behind and first(key('lane', request.behind))
+  elseif request.cause == 'slots' then
+    for _, users in ipairs(call('HVALS', key('slots', need.bucket))) do
+      table.insert(holders, table.remove(cjson.decode(users)))
+    end
+    for id in pairs(bucket_of(need.bucket).reserved) do
+      table.insert(holders, id)
+    end
+  end
+  for index = 1, math.min(#holders, 10) do
+    local holder = request_of(holders[index])
+    labels[index] = holder and holder.label or holders[index]
+  end
+  tell(request, 'held_by', request.cause, need and need.bucket or false, labels)
 end
 
 -- A start from before this epoch.
@@ -150,13 +193,13 @@ end
 
 local function give_up_behind_stuck()
   local function long_stuck(id)
-    return (ticket_of(id).stuck or NEVER) + PATIENCE <= now
+    return (request_of(id).stuck or NEVER) + STOP_GRACE <= now
   end
   for _, id in ipairs(call('SMEMBERS', key('owned', worker))) do
-    local ticket = ticket_of(id)
-    if ticket.cause and ticket.began_waiting + PATIENCE <= now then
-      if held_back_by(ticket, long_stuck) then
-        refuse(ticket, 'stuck')
+    local request = request_of(id)
+    if request.cause and request.began_waiting + STOP_GRACE <= now then
+      if held_back_by(request, long_stuck) then
+        refuse(request, 'stuck')
       end
     end
   end
@@ -170,10 +213,10 @@ if heard then
     evict(worker)
   end
   call('HSET', key('sequence'), worker, message.number)
-  call('ZADD', key('workers'), now + message.lease, worker)
+  call('ZADD', key('workers'), microseconds / 1e6 + message.lease, worker)
   for _, op in ipairs(message.operations) do
     finish()
-    operations[op.kind](op, ticket_of(op.id))
+    operations[op.kind](op, request_of(op.id))
   end
   if message.impatient and call('EXISTS', key('stuck')) == 1 then
     finish()

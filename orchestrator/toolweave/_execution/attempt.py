@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,18 @@ _NOTHING: Any = object()
 def ancestors(run: Lifetime) -> "list[Attempt]":
     """The attempts inside whose tools the batch was started, nearest first."""
     return [attempt for one in run.lineage if (attempt := one()) is not None]
+
+
+def end_notice() -> Callable[[], None]:
+    """For a tool that can tell when work which it started elsewhere has really ended.
+
+    A write whose outcome is unknown keeps its keys for five seconds, in case it is still under way.
+    Call this inside the tool, and call the result, at any time and from any thread, once nothing of
+    the attempt still runs. The keys are then freed at once. Outside a tool it does nothing.
+    """
+    lineage = LINEAGE.get()
+    attempt = lineage[0]() if lineage else None
+    return (lambda: None) if attempt is None else attempt.grant.work_ended
 
 
 class Attempt:
@@ -307,17 +319,19 @@ class Attempt:
             run.engine.shared.cache.invalidate(call.job.keys)
         left_running = self.thread is not None and self.thread.abandoned
         has_slots = grant.has_slots
+        may_yet_land = call.unknown is not None and error is not None and retry_in is None
+        let_go = grant.linger if may_yet_land and self.began is not None else grant.release
         if left_running:
             grant.abandon()
         elif not has_slots:
-            grant.release()
+            let_go()
         if self.began is None:
             grant.note_waits()
         if not call.live:
             run.attempted(call, error, retry_in)
         # A slot is given back last, so that the calls this one has freed can compete for it.
         if has_slots and not left_running:
-            grant.release()
+            let_go()
 
     def _thread_ended(self) -> None:
         """Runs in the abandoned thread, because the batch and even its loop may be gone."""

@@ -3,7 +3,7 @@
 An attempt asks the coordinator once this process's gate has let it through. If it must wait there,
 it gives its slots back, or it would stall calls that need no lease, and could deadlock with the
 holder's nested batch. With the lease it returns to the gate, and keeps the lease only briefly if it
-must wait there in turn.
+must wait there in turn: twice as long each time, so that it has both in the end.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,19 +15,20 @@ from .._loop.backend import Signal
 from .._loop.threads import ThreadCall
 from .._scheduling.bucket import NEVER
 from .._scheduling.claims import Claim
-from .._scheduling.coordinator import Lease
+from .._scheduling.coordinator import Lease, LeaseRequest
 from .._scheduling.gate import GATE
 from .._scheduling.gate_request import GRANTED, WAITING, GateRequest, notify
+from .._scheduling.keys import ALL_FILES
 from .._scheduling.limit import Need
 from .call_state import CallState
 from .lifetime import Lifetime
 
 _LEASE_WAIT = 1.0
-"""Seconds for which a lease waits for slots. With none, a busy process would never have both."""
+"""Seconds for which a lease first waits for slots. With none, a busy process never has both."""
 
 
 class Grant:
-    """One attempt's dealings with the gate and the coordinator.
+    """One attempt's dealings with the gate and the coordinator. It is its request's `Owner`.
 
     Args:
         run: The attempt's batch.
@@ -38,17 +39,19 @@ class Grant:
         request: What it asks of the gate. None if it needs nothing there.
         remote: The claims and limits that it asks of the coordinator, if any.
         thread: For a sync tool, its call in a thread, which may outlast the loop.
-        released: It holds nothing any more.
+        released: Its attempt has given everything back.
     """
 
     __slots__ = (
         "_above",
         "_call",
         "_healthy",
+        "_lingers",
         "_noticed",
         "_on_decided",
         "_retry_after",
         "_run",
+        "_work_ended",
         "lease",
         "released",
         "remote",
@@ -61,7 +64,7 @@ class Grant:
         self.lease: Lease | None = None
         self.request: GateRequest | None = None
         self.remote: tuple[Sequence[Claim], Sequence[Need]] | None = None
-        self.released = False
+        self.released = self._lingers = self._work_ended = False
         self.thread: ThreadCall | None = None
         self._on_decided: Callable[[Error | None], None] | None = None
         self._noticed: Signal | None = None
@@ -83,32 +86,38 @@ class Grant:
             named = [need for need in needs if need.limit.name]
             self.remote = (claims, named) if claims or named else None
             claims, needs = (), [need for need in needs if not need.limit.name]
-        if not claims and not needs:
+        if not claims and not needs and self.remote is None:
             on_decided(None)
             return
         self._on_decided = on_decided
-        self.request = request = GateRequest(
+        parent = None
+        if self._above:
+            parent = next((one.request for one in self._above if one.request), None)
+        self.request = request = GateRequest(  # by position, which takes half the time
+            self,
             engine.shared,
             run.info,
             claims,
             needs,
             self._call.step.priority,
-            next((one.request for one in self._above if one.request), None)
-            if self._above
-            else None,
-            self._notice,
-            self._alive,
+            parent,
             run.began,
             run.deadline,
             job.tool.latency,
-            f"call {job.position} ({job.name}) of batch {run.info.id}",
+            () if self.remote is None else self.remote[0],
         )
         notify(GATE.request(request, run.now()))
 
-    def _alive(self) -> bool:
+    def alive(self) -> bool:
+        """Whether its loop is open, or its thread still runs."""
         return not self._run.loop.is_closed() or (self.thread is not None and self.thread.running)
 
-    def _notice(self) -> None:
+    def label(self) -> str:
+        """Names the call in logs and statistics."""
+        return f"{self._call.step.label} of batch {self._run.info.id}"
+
+    def notice(self) -> None:
+        """The gate has news."""
         self._run.loop.call(self._look)
 
     def _look(self) -> None:
@@ -178,48 +187,94 @@ class Grant:
         if self.lease is not None:
             self.lease.release(self._retry_after, self._healthy)
         if self.request is not None:
-            self.request.on_notice = self.request.alive = None
-            notify(GATE.release(self.request, self._run.now()))
+            self.request.owner = None
+            if notices := GATE.release(self.request, self._run.now()):
+                notify(notices)
+
+    def linger(self) -> None:
+        """`release`, for a write that may yet land: its keys stay held for `STOP_GRACE`.
+
+        Cancelling a tool does not stop a thread that it awaited, or a request that it has sent.
+        """
+        request = self.request
+        if request is None or not (request.claims or request.leased):
+            self.release()
+            return
+        self.released, self._above = True, ()
+        if self.lease is not None:
+            self.lease.linger(self._retry_after, self._healthy)
+        notify(GATE.linger(request, self._run.now()))
+        self._lingers = True
+        if self._work_ended:
+            self.release()
+
+    def work_ended(self) -> None:
+        """Nothing that the tool started still runs, so there is no need to linger. Any thread."""
+        self._work_ended = True
+        if self._lingers:
+            self.release()
 
     async def take_lease(self, on_lost: Callable[[], None]) -> None:
         """Returns with both the lease and the gate's grant, which it has when this is called."""
-        run, request = self._run, self.request
-        assert run.engine.coordinator is not None and self.remote is not None
-        ancestors = [one.lease for one in self._above if one.lease and not one.released]
-        asking = False
-
-        def stand_aside() -> None:
-            if asking and request is not None:
-                self.refund()
-                notify(GATE.release(request, run.now()))
-
+        request, seconds = self.request, _LEASE_WAIT
+        assert request is not None
+        # Files are also kept from orchestrators that do not use this coordinator. They are asked
+        # for only under the lease, so that the coordinator sees every other wait for them.
+        files = [claim for claim in request.leased if claim[0][:1] == ALL_FILES]
         while True:
-            asking = True
+            lease = await self._acquire(request, on_lost)
             try:
-                lease = await run.engine.coordinator.acquire(
-                    *self.remote,
-                    ancestors,
-                    on_lost,
-                    run.info.id,
-                    self._call.step.priority,
-                    partial(run.loop.call, stand_aside),
-                )
-            finally:
-                asking = False
-            for cause, seconds in lease.waited.items():
-                self._call.add_wait(cause, seconds)
-            if request is None or request.status == GRANTED:
-                break
-            try:
-                notify(GATE.request(request, run.now()))
-                if await self._granted(request, run.now() + _LEASE_WAIT):
-                    break
+                if files or request.status != GRANTED:
+                    self._ask_again(request, files)
+                if await self._granted(request, self._run.now() + seconds):
+                    self.lease = lease
+                    return
             except BaseException:
                 lease.release()
                 raise
             lease.release()
+            if files:
+                self._ask_again(request, ())
             await self._granted(request, NEVER)
-        self.lease = lease
+            seconds *= 2
+
+    async def _acquire(self, request: GateRequest, on_lost: Callable[[], None]) -> Lease:
+        run = self._run
+        assert run.engine.coordinator is not None and self.remote is not None
+        asking, now = True, run.now()
+
+        def stand_aside() -> None:
+            if asking:
+                self.refund()
+                notify(GATE.stand_aside(request, run.now()))
+
+        wanted = LeaseRequest(
+            claims=self.remote[0],
+            needs=self.remote[1],
+            ancestors=[one.lease for one in self._above if one.lease and not one.released],
+            batch=run.info.id,
+            batch_age=now - run.began,
+            time_left=run.deadline - now,
+            priority=request.priority,
+            expected=request.expected,
+            label=self.label(),
+            on_wait=partial(run.loop.call, stand_aside),
+            on_lost=on_lost,
+            alive=self.alive,
+        )
+        try:
+            lease = await run.engine.coordinator.acquire(wanted)
+        finally:
+            asking = False
+        for cause, seconds in lease.waited.items():
+            self._call.add_wait(cause, seconds)
+        return lease
+
+    def _ask_again(self, request: GateRequest, claims: Sequence[Claim]) -> None:
+        self.refund()
+        notices = GATE.release(request, self._run.now())
+        request.claims = claims
+        notify([*notices, *GATE.request(request, self._run.now())])
 
     async def _granted(self, request: GateRequest, give_up: float) -> bool:
         run = self._run

@@ -96,10 +96,13 @@ class ClaimTable(Generic[T]):
 
     def add_unopposed(self, order: int, holder: T, claims: Sequence[Claim]) -> bool:
         """Add the holder if nothing in the table conflicts with it. Returns whether it did."""
-        if self._holders and (self._exclusive or any(mode != READ for _, mode in claims)):
-            self._sort()
-            if not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
-                return False
+        if self._holders:
+            for _, mode in claims:
+                if mode != READ or self._exclusive:
+                    self._sort()
+                    if not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
+                        return False
+                    break
         self.add(order, holder, claims)
         return True
 

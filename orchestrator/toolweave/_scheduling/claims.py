@@ -62,43 +62,57 @@ class Template:
             if name is not None:
                 self._fields.append(_parse_field(text, name, spec, parameters))
                 segments[-1].append(self._fields[-1])
-        self._segments = [segment for segment in segments if segment]
+        segments = [segment for segment in segments if segment][:MAX_SEGMENTS]
+        # A segment with no field is a word, and is folded once, here.
+        self._segments = [
+            fold(one[0]) if len(one) == 1 and isinstance(one[0], str) and not self.is_file else one
+            for one in segments
+        ]
         self.names = {field.name for field in self._fields if field.name in parameters}
-        words = [s[0] for s in self._segments if len(s) == 1 and isinstance(s[0], str)]
-        self.words = set() if self.is_file else set(map(fold, words))
-        self._mixes = any(len(segment) > 1 for segment in self._segments)
+        self.words = {segment for segment in self._segments if isinstance(segment, str)}
+        self._mixes = any(len(segment) > 1 for segment in segments)
 
-        # Most templates are words and then one argument, as in `order:{id}`. Their words are
-        # folded once, here, which makes a call's key a third of the work.
-        self._head, self._last = fold_key(tuple(words)), None
-        if len(self._fields) == 1 and self.names and len(words) < MAX_SEGMENTS:
-            name = self._fields[0].name
-            if self._segments[-1] == [_Field(name, (), False)]:
-                self._last = name
+        # Most templates have only whole words and whole arguments, as in `order:{id}`. For those,
+        # `keys` has a path that takes a third of the time. Each pair is a word or a name.
+        self._simple: list[tuple[str, str]] | None = None
+        whole = all(f.name in self.names and not f.parts and not f.nests for f in self._fields)
+        if whole and not self._mixes and not self.is_file:
+            names = (field.name for field in self._fields)
+            self._simple = [
+                (one, "") if isinstance(one, str) else ("", next(names)) for one in self._segments
+            ]
 
     def keys(self, values: Mapping[str, Any], caller: Any, deps: Any, root: str) -> list[Key]:
         """The folded keys of a call. They widen where one of `values` is absent."""
-        if self._last is not None:
-            value = values.get(self._last)
-            if type(value) is str:
-                return [(*self._head, fold(value))]
-            if type(value) is int:
-                return [(*self._head, str(value))]
+        if self._simple is not None:
+            segments = []
+            for word, name in self._simple:
+                if not name:
+                    segments.append(word)
+                elif type(value := values.get(name)) is str:
+                    segments.append(fold(value))
+                elif type(value) is int:
+                    segments.append(str(value))
+                else:
+                    break
+            else:
+                return [tuple(segments)]
         keys = []
         for texts in self._fillings(values, caller, deps):
-            key = self._fill(texts)
             if self.is_file:
+                key = self._fill(texts, str)
                 keys += file_keys(key[0].removeprefix("file:"), root) if key else [ALL_FILES]
                 continue
-            keys.append(fold_key(key))
+            keys.append(self._fill(texts, fold))
             if self._mixes:  # folding the whole of `t-07` does not find the number in it
-                other = fold_key(self._fill([text and fold(text) for text in texts]))
-                keys += [other] * (other != keys[-1])
+                folded = tuple([text and fold(text) for text in texts])
+                if folded != texts and (other := self._fill(folded, fold)) != keys[-1]:
+                    keys.append(other)
         return keys
 
     def spelled(self, values: Mapping[str, Any], caller: Any, deps: Any) -> tuple[Key, ...]:
         """The keys of a call, not folded."""
-        keys = map(self._fill, self._fillings(values, caller, deps))
+        keys = [as_spelled(self._fill(one, str)) for one in self._fillings(values, caller, deps)]
         if self.is_file:
             return tuple(parse_key(key[0], "") if key else ALL_FILES for key in keys)
         return tuple(keys)
@@ -126,11 +140,14 @@ class Template:
             choices = [texts if len(texts) == 1 else (None,) for texts in choices]
         return product(*choices)
 
-    def _fill(self, texts: Sequence[str | None]) -> Key:
+    def _fill(self, texts: Sequence[str | None], finish: Callable[[str], str]) -> Key:
         """The segments before the first unknown field. A file's template is all one segment."""
         key: list[str] = []
         remaining = iter(texts)
         for segment in self._segments:
+            if isinstance(segment, str):
+                key.append(segment)
+                continue
             filled, nests = "", False
             for piece in segment:
                 if isinstance(piece, str):
@@ -141,9 +158,9 @@ class Template:
                     filled += text
                     nests = nests or piece.nests
             if nests and not self.is_file:
-                key += filter(None, filled.split("/"))
+                key += map(finish, filter(None, filled.split("/")))
             else:
-                key.append(filled)
+                key.append(finish(filled))
         return tuple(key[:MAX_SEGMENTS])
 
 

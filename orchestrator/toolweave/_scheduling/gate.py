@@ -27,21 +27,22 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 
 from .._base.calls import Error
 from .bucket import DEADLINE_MARGIN, LOOKAHEAD, NEVER, Bucket, Slot, forget_all_calls
 from .claim_table import ClaimTable, conflict
 from .claims import Claim
 from .gate_request import ENDED, GRANTED, WAITING, Followers, GateRequest
+from .keys import ALL_FILES
 from .limit import Limit, reserving_order
 from .nesting import blockers, deadlocked, stalled, waiter_to_yield_to
 from .statistics import Statistics, call_statistics, log_long_wait, statistics_of
 from .turns import Waiter
 
 STOP_GRACE = 5.0
-"""Seconds that a call waits for a thread which could not be stopped."""
-PATIENCE = STOP_GRACE
+"""Seconds that a call waits for a thread which could not be stopped, and for which a write whose
+outcome is unknown keeps its keys."""
 
 MAX_PAUSE = 60.0
 """A longer `Retry-After` fails calls instead of holding them."""
@@ -111,12 +112,16 @@ class Gate:
     def _clear(self) -> None:
         self._lock = threading.Lock()
         self._table: ClaimTable[GateRequest] = ClaimTable()
+        # One orchestrator's keys enter the table as they are, which spares most programs a copy.
+        self._plain_scope = 0
         self._granted: dict[GateRequest, None] = {}
         self._waiting: dict[object, _WaitingBatch] = {}
+        self._aside: dict[GateRequest, None] = {}
         self._orphans_sought = -NEVER
         # Granted requests whose threads were left running, and their claims.
         self._stuck: set[GateRequest] = set()
         self._stuck_claims: ClaimTable[GateRequest] = ClaimTable()
+        self._lingering: ClaimTable[GateRequest] = ClaimTable()
         self._notices: list[GateRequest] = []
         # Work that an operation has set off. Doing it in turn, not by recursion, keeps the stack
         # flat however many calls one release lets go.
@@ -127,14 +132,13 @@ class Gate:
 
     def request(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """Grant the request, refuse it or queue it. One that has ended may ask again."""
-        if request.claims:
-            scope, request.scoped = id(request.table), (scoped := [])
-            for claim in request.claims:
-                key = claim[0]
-                if key[0] != "file":
-                    claim = (f"{scope} {key[0]}",) + key[1:], claim[1]  # noqa: RUF005
-                scoped.append(claim)
         with self._lock:
+            if not self._granted and not self._waiting:
+                self._plain_scope = id(request.scope)
+            plain = id(request.scope) == self._plain_scope
+            request.scoped = request.claims if plain else _scoped(request)
+            if self._aside:
+                self._aside.pop(request, None)
             if request.parent is not None:
                 request.find_ancestors()
             request.arrival, request.since = next(self._count), now
@@ -147,6 +151,13 @@ class Gate:
         """Give back what the request holds, or stop it waiting."""
         with self._lock:
             self._end(request, now)
+            return self._finish(now)
+
+    def stand_aside(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """Release a request that waits for a coordinator, but go on listing it in statistics."""
+        with self._lock:
+            self._end(request, now)
+            self._aside[request] = None
             return self._finish(now)
 
     def report(
@@ -179,11 +190,26 @@ class Gate:
                         self._set_alarm(waiter, self._gives_up(waiter, now)[0])
             return self._finish(now)
 
+    def linger(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
+        """Its write may yet land. Give back its slots now, and its keys after `STOP_GRACE`."""
+        with self._lock:
+            self._end_orphans(now)
+            if request.status == GRANTED:
+                request.disown()
+                request.lapses_at = now + STOP_GRACE
+                self._lingering.add(request.arrival, request, request.scoped)
+                self._give_back_limits(request, now)
+                for waiter in self._table.opposing(request.scoped):
+                    if waiter.status == WAITING:
+                        self._set_alarm(waiter, request.lapses_at)
+            return self._finish(now)
+
     def poke(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """The request's alarm is due."""
         long_wait = None
         with self._lock:
             request.alarm = NEVER
+            self._end_lapsed(request, now)
             self._end_orphans(now)
             if request.queued:
                 self._to_serve.append(request.queued[0])
@@ -206,7 +232,8 @@ class Gate:
     def statistics(self, scope: object, now: float) -> Statistics:
         """What the requests of one orchestrator hold and wait for."""
         with self._lock:
-            mine = [request for request in self._requests() if request.table is scope]
+            mine = [request for request in self._requests() if request.scope is scope]
+            mine = [request for request in mine if request.lapses_at > now]
             return statistics_of(mine, self._table, now)
 
     def rate_admits_at(self, limit: Limit, cost: float, now: float) -> float:
@@ -218,13 +245,13 @@ class Gate:
         """Start afresh in a child. Another thread may have had the lock, and left work undone."""
         for request in self._requests():
             request.status, request.order, request.followers = ENDED, None, None
-            request.slots = request.starts = ()
+            request.slots, request.starts, request.lapses_at = (), (), NEVER
         forget_all_calls()
         self._clear()
 
     def _requests(self) -> list[GateRequest]:
         waiting = (request for batch in self._waiting.values() for request in batch.requests)
-        return [*self._granted, *waiting]
+        return [*self._granted, *self._aside, *waiting]
 
     # Granting
 
@@ -408,6 +435,7 @@ class Gate:
         if request.yields or (request.reserved and cause == "slots"):
             self._set_alarm(request, now + RECHECK)
         self._set_alarm(request, self._gives_up(request, now)[0])
+        self._end_lapsed(request, now)
 
     def _gives_up(self, request: GateRequest, now: float) -> tuple[float, Error]:
         """When the request is to stop waiting where it is, and what it is told then."""
@@ -449,11 +477,24 @@ class Gate:
 
     # Ending
 
+    def _end_lapsed(self, waiter: GateRequest, now: float) -> None:
+        """End the lingering requests in a waiter's way whose time is up, or set its alarm.
+
+        The waiter does this, since the loop of a lingering request may have stopped.
+        """
+        if self._lingering and waiter.status == WAITING:
+            for request in set(self._lingering.opposing(waiter.scoped)):
+                if _lapsed(request, now):
+                    self._end(request, now)
+                else:
+                    self._set_alarm(waiter, request.lapses_at)
+
     def _end_orphans(self, now: float) -> None:
         if abs(now - self._orphans_sought) < RECHECK / 2:  # loops may have clocks of their own
             return
         self._orphans_sought = now
-        orphans = [request for request in self._granted if request.orphaned()]
+        holders = chain(self._granted, self._aside)
+        orphans = [request for request in holders if request.orphaned() or _lapsed(request, now)]
         for batch in self._waiting.values():
             if batch.watcher.orphaned():
                 orphans += batch.requests
@@ -466,28 +507,36 @@ class Gate:
         self._end(request, now)
 
     def _end(self, request: GateRequest, now: float) -> None:
-        if request.status == WAITING:
+        if request.status == GRANTED:
+            del self._granted[request]
+        elif request.status == WAITING:
             self._stop_waiting(request, now)
         else:
-            self._granted.pop(request, None)
+            self._aside.pop(request, None)
         request.status, request.ancestors = ENDED, ()
         if self._stuck and request in self._stuck:
             self._stuck.remove(request)
             self._stuck_claims.remove(-request.arrival)
+        if request.lapses_at != NEVER:
+            request.lapses_at = NEVER
+            self._lingering.remove(request.arrival)
         if request.order is not None:
             self._leave_keys(request)
         if request.needs:
-            for start in request.starts:
-                start.time = min(start.time, now)
-            slots, request.slots = request.slots, ()
-            for slot in slots:
-                slot.users.remove(request)
-                if slot.users:
-                    self._to_lend.append(slot)
-                else:
-                    del slot.bucket.slots[slot]
-                    if slot.bucket.waiters:
-                        self._to_serve.append(slot.bucket)
+            self._give_back_limits(request, now)
+
+    def _give_back_limits(self, request: GateRequest, now: float) -> None:
+        for start in request.starts:
+            start.time = min(start.time, now)
+        slots, request.slots = request.slots, ()
+        for slot in slots:
+            slot.users.remove(request)
+            if slot.users:
+                self._to_lend.append(slot)
+            else:
+                del slot.bucket.slots[slot]
+                if slot.bucket.waiters:
+                    self._to_serve.append(slot.bucket)
 
     def _stop_waiting(self, request: GateRequest, now: float) -> None:
         request.note_wait(None, now)
@@ -527,6 +576,19 @@ class Gate:
             if request.followers:
                 self._to_follow_up += request.followers.items()
                 request.followers = None
+
+
+def _scoped(request: GateRequest) -> list[Claim]:
+    """Its claims, with keys that no other orchestrator's can meet, files aside."""
+    return [
+        (key if key[:1] == ALL_FILES else (f"\0{id(request.scope)} {key[0]}", *key[1:]), mode)
+        for key, mode in request.claims
+    ]
+
+
+def _lapsed(request: GateRequest, now: float) -> bool:
+    """Whether it has lingered long enough. A time far ahead is of some other, virtual clock."""
+    return request.lapses_at != NEVER and not now < request.lapses_at < now + 2 * STOP_GRACE
 
 
 def _refusal(request: GateRequest, bucket: _Bucket, when: float, now: float) -> Error | None:

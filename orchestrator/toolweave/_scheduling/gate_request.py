@@ -1,8 +1,9 @@
 """One attempt's request to the gate, and its ties to the tools that it was started inside."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from .._base.calls import Error
 from .bucket import NEVER, Bucket, Slot, Start
@@ -15,24 +16,36 @@ NEW, WAITING, GRANTED, ENDED = "new", "waiting", "granted", "ended"
 Followers = OrderedDict["GateRequest", None]
 
 
+class Owner(Protocol):
+    """Whoever made a request. The gate calls these from any thread."""
+
+    def notice(self) -> None:
+        """The gate has granted the request, refused it or moved its alarm."""
+
+    def alive(self) -> bool:
+        """False once it can never release the request, as when its event loop has been closed."""
+
+    def label(self) -> str:
+        """Names its call to a person who asks what is waiting. It is written to logs."""
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class GateRequest:
     """What an attempt asks for and holds. The attempt fills in the first group of attributes and
     reads the second. The rest are the gate's own.
 
     Attributes:
-        table: Its orchestrator. Keys other than `file:` keys meet only those of the same one.
+        owner: Acts on what the gate decides.
+        scope: Its orchestrator. Keys other than `file:` keys meet only those of the same one.
         batch: Its batch. Batches take turns at a limit.
         claims: The keys that it needs.
         needs: The limits that it needs.
         priority: Within a batch, the highest goes first.
         parent: The request of the tool inside which the batch was started.
-        on_notice: Called when the gate grants it, refuses it or moves its alarm.
-        alive: False once nobody is left to release it, as when its event loop has been closed.
         batch_began: When its batch did.
         deadline: When its batch runs out of time.
         expected: Seconds that its tool usually takes, or 0 if that is unknown.
-        label: Names its call to a person who asks what is waiting. It is written to logs.
+        leased: The keys that it asks of a coordinator, for statistics.
 
         status: `NEW`, `WAITING`, `GRANTED` or `ENDED`.
         refusal: Why it ended without being granted.
@@ -51,6 +64,7 @@ class GateRequest:
         last_queue: The bucket where it last waited, or "claims".
         queues: How many queues it has waited in.
         reserved: The buckets that have set something aside for it.
+        lapses_at: When its keys are freed, if it lingers.
         give_up_at: When it stops waiting for a thread that cannot be stopped.
         followers: Nested requests that wait for it, by their claims.
         follows: The followers among which it waits.
@@ -58,18 +72,17 @@ class GateRequest:
         waiting_below: Its descendants that wait.
     """
 
-    table: object = None
+    owner: Owner | None = None
+    scope: object = None
     batch: object = None
     claims: Sequence[Claim] = ()
     needs: Sequence[Need] = ()
     priority: float = 0.0
     parent: "GateRequest | None" = None
-    on_notice: Callable[[], None] | None = None
-    alive: Callable[[], bool] | None = None
     batch_began: float | None = None
     deadline: float = NEVER
     expected: float = 0.0
-    label: str = ""
+    leased: Sequence[Claim] = ()
 
     status: str = NEW
     refusal: Error | None = None
@@ -88,22 +101,28 @@ class GateRequest:
     last_queue: object = None
     queues: int = 0
     reserved: "Sequence[Bucket[GateRequest]]" = ()
+    lapses_at: float = NEVER
     give_up_at: float = NEVER
     followers: dict[tuple[Claim, ...], Followers] | None = None
     follows: Followers | None = None
     yields: bool = False
     waiting_below: "set[GateRequest] | None" = None
+    _label: str = ""
     _waiting: tuple[str, float] | None = None
     _limited_since: float = NEVER
 
-    def notice(self) -> None:
-        """The gate has granted it, refused it or moved its alarm. Called from any thread."""
-        if self.on_notice is not None:
-            self.on_notice()
-
     def orphaned(self) -> bool:
         """Whether nobody is left to act on it."""
-        return self.alive is not None and not self.alive()
+        return (owner := self.owner) is not None and not owner.alive()
+
+    @property
+    def label(self) -> str:
+        """Names its call."""
+        return self._label if (owner := self.owner) is None else owner.label()
+
+    def disown(self) -> None:
+        """It outlives its batch, which it must not keep in memory."""
+        self._label, self.owner, self.batch, self.ancestors = self.label, None, None, ()
 
     @property
     def cause(self) -> str | None:
@@ -172,4 +191,5 @@ class GateRequest:
 def notify(requests: Sequence[GateRequest]) -> None:
     """Pass on what the gate returned, once its lock is free."""
     for request in requests:
-        request.notice()
+        if (owner := request.owner) is not None:
+            owner.notice()

@@ -35,7 +35,7 @@ SEPARATOR = re.compile("[:/]")
 _LONGEST_PATH = 4096
 _INODE = "\0inode"
 _NUMBER = re.compile(r"[+-]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:e[+-]?\d{1,3})?")
-_INSTANT = re.compile(r"\d{4}-?\d\d-?\d\d[t ]\d")
+_INSTANT = re.compile(r"\d{4}-?\d\d-?\d\d[t ]\d\d:?\d\d")
 
 
 class _Folded(str):
@@ -46,6 +46,8 @@ class _Folded(str):
 
 def key_text(value: Any) -> str:
     """How an argument's value is spelled in a key. A secret is spelled as its hash."""
+    if type(value) is str or type(value) is int:
+        return str(value)
     if isinstance(value, Enum):
         value = value.value
     if hasattr(value, "get_secret_value"):
@@ -115,24 +117,23 @@ def parse_key(text: str, root: str) -> Key:
 
 def file_keys(path: str, root: str) -> list[Key]:
     """The folded keys of every file that a tool may reach by this path."""
-    keys = []
+    keys, readings = [], [path]
     # Whether the tool strips spaces or expands `~` is unknown, so both readings are claimed.
-    for reading in dict.fromkeys([path, path if "\0" in path else _expanded(path)]):
+    if (path.startswith("~") or path != path.strip()) and "\0" not in path:
+        with suppress(ValueError):  # no user has such a name
+            readings.append(os.path.expanduser(path.strip()))
+    for reading in readings:
         real = _real_path(reading, root)
         if real is None:
             return [ALL_FILES]
         keys.append(_folded_path_key(real))
         try:
             found = os.stat(real)
-        except OSError:
+        except (OSError, ValueError):
             continue
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             keys.append((*ALL_FILES, _INODE, str(found.st_dev), str(found.st_ino)))
     return keys
-
-
-def _expanded(path: str) -> str:
-    return os.path.expanduser(path.strip()) or path
 
 
 def _real_path(path: str, root: str) -> str | None:
@@ -148,4 +149,5 @@ def _path_key(real: str | None) -> Key:
 
 @lru_cache(maxsize=256)
 def _folded_path_key(real: str) -> Key:
+    """Cached, since a path has many segments and a batch names the same few files."""
     return fold_key(_path_key(real))

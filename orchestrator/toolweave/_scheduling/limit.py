@@ -129,7 +129,7 @@ class Need(NamedTuple):
     cost: float
 
 
-def reserving_order(need: Need) -> tuple[bool, bool, float, int]:
+def reserving_order(need: Need) -> tuple[bool, bool, float, str, int]:
     """Sorts needs into the order in which every call reserves them.
 
     Any fixed order rules out a circle of waits. This one puts first what is the least harm to keep
@@ -137,7 +137,8 @@ def reserving_order(need: Need) -> tuple[bool, bool, float, int]:
     fast one, and the process's own slots last.
     """
     limit = need.limit
-    return not limit.guards_service, limit.by is None, -limit.per if limit.rate else 0, id(limit)
+    window = limit.per if limit.rate else 0
+    return not limit.guards_service, limit.by is None, -window, limit.name or "", id(limit)
 
 
 def need_of(limit: Limit, parameters: Collection[str]) -> Hook:

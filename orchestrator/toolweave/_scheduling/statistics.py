@@ -22,7 +22,7 @@ class CallStatistics:
         call: Its tool, position and batch.
         seconds: How long it has been running, or waiting.
         claims: Its keys, such as `"writes order:7"`. They hold the values of arguments.
-        waits_for: `"claims"`, `"slots"` or `"rate"`. None if it is running.
+        waits_for: `"claims"`, `"slots"`, `"rate"` or `"coordinator"`. None if it is running.
         limit: The limit at which it waits, if it does.
         held_by: Up to ten calls that have what it waits for.
     """
@@ -109,8 +109,8 @@ def call_statistics(
     return CallStatistics(
         call=request.label,
         seconds=max(0.0, now - request.since),
-        claims=tuple(f"{mode} {describe(key)}" for key, mode in request.claims),
-        waits_for=request.cause,
+        claims=tuple(f"{mode} {describe(key)}" for key, mode in request.leased or request.claims),
+        waits_for=None if request.status == GRANTED else request.cause or "coordinator",
         limit=limit,
         held_by=tuple(dict.fromkeys(one.label for one in islice(holders, _HOLDERS_NAMED))),
     )

@@ -11,8 +11,11 @@ import trio
 
 from support.serial_cases import World, approve, make_case, outcomes, serial
 from toolweave import Call, Caller, Context, Limit, Orchestrator, ToolError, tool
+from toolweave._execution.attempt import end_notice
 from toolweave._scheduling.claim_table import conflict
-from toolweave._scheduling.claims import parse_key
+from toolweave._scheduling.coordinator import LeaseRequest
+from toolweave._scheduling.keys import parse_key
+from toolweave.lowlevel import engine_of
 from toolweave_adapters.redis import RedisJournal
 
 pytestmark = pytest.mark.anyio
@@ -61,7 +64,7 @@ class Desk:
 
 
 def waiting(host):
-    return len(host.coordinator._worker()._waiting)
+    return len(engine_of(host).coordinator._worker()._waiting)
 
 
 async def until(condition):
@@ -73,7 +76,7 @@ async def until(condition):
 @pytest.fixture(autouse=True)
 async def opened(join):
     """Sits out the lease for which a new server grants nothing."""
-    lease = await join().acquire([(("opening",), "reads")], [], [], lambda: None)
+    lease = await join().acquire(LeaseRequest(claims=[(("opening",), "reads")]))
     lease.release()
 
 
@@ -130,15 +133,15 @@ async def test_a_call_that_waits_for_one_thing_holds_no_other(join):
     await asyncio.gather(*tasks)
 
 
-async def test_slots_rotate_among_batches(join):
+async def test_the_oldest_batch_and_the_smallest_take_turns(join):
     desk = Desk(join, limit=Limit(concurrency=1, name="one"))
     tasks = [await desk.begin("limited", "first")]
-    for batch in "ab":
+    for batch, size in ("a", 5), ("b", 2):
         host = desk.host()
-        calls = [Call("", "limited", {"name": f"{batch}{n}"}) for n in range(3)]
+        calls = [Call("", "limited", {"name": f"{batch}{n}"}) for n in range(size)]
         tasks.append(asyncio.create_task(host.run(calls)))
-        await until(lambda host=host: waiting(host) == 3)
-    turns = ["first", "a0", "b0", "a1", "b1", "a2", "b2"]
+        await until(lambda host=host, size=size: waiting(host) == size)
+    turns = ["first", "a0", "b0", "a1", "b1", "a2", "a3", "a4"]
     for index, name in enumerate(turns):
         await desk.end(name, *turns[index + 1 : index + 2])
     await asyncio.gather(*tasks)
@@ -210,7 +213,7 @@ async def test_retry_after_pauses_the_limit_for_all(join):
     async def run(**arguments):
         host = Orchestrator([ask], coordinator=join())
         [result] = await host.run([Call("", "ask", arguments)])
-        host.coordinator.close()
+        engine_of(host).coordinator.close()
         return result
 
     await run(seconds=0.4)
@@ -232,7 +235,7 @@ async def test_a_breaker_opens_for_all_and_lets_one_test_through(join):
     async def codes(*fails):
         host = Orchestrator([ask], coordinator=join())
         results = await host.run([Call("", "ask", {"fail": fail}) for fail in fails])
-        host.coordinator.close()
+        engine_of(host).coordinator.close()
         return [result.error and result.error.code for result in results]
 
     assert await codes(True) == await codes(True) == ["tool_error"]
@@ -367,7 +370,7 @@ async def test_a_thread_that_cannot_be_stopped_keeps_its_claim(join):
     [result] = await other.run([Call("", "write")])
     assert result.error.code == "resource_busy" and result.ended >= 4.9
     end.set()
-    await until(lambda: not one.coordinator._worker()._known)
+    await until(lambda: not engine_of(one).coordinator._worker()._known)
     assert (await other.run([Call("", "write")]))[0].ok
 
 
@@ -415,6 +418,7 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
     def make(limit):
         async def work(read: str, write: str, nest: bool, context: Context):
             host, above = context.deps
+            end_notice()()  # a cancelled write need not keep its keys
             claims = [(parse_key(k, ""), m) for k, m in ((read, "reads"), (write, "writes")) if k]
             async with holding(claims, limit, above) as me:
                 await asyncio.sleep(rng.random() / 500)
@@ -452,7 +456,7 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
     assert None in codes and codes <= {None, "timeout", "outcome_unknown", "skipped"}
     assert not faults
     for host in hosts:
-        host.coordinator.close()
+        engine_of(host).coordinator.close()
     with redis_server.client() as store:
         lasting = {k.split(":")[2] for k in store.keys(f"{{{namespace}}}*") if store.ttl(k) == -1}
     assert lasting == {"meta", "workers", "sequence"}

@@ -78,7 +78,15 @@ async def test_one_limit_per_tenant_and_idle_ones_are_forgotten():
     assert [starts(one)[0] for one in await together(*runs)] == [0, 1, 0]
     for n in range(500):
         await orchestrator.run(calls("r"), caller=Caller("u", tenant=str(n)))
-    assert len(limit._buckets) <= 64
+    assert len(limit.buckets()) <= 64
+
+
+@virtual
+async def test_tenants_whose_names_fold_alike_have_limits_of_their_own():
+    orchestrator = limited(Limit(rate=1, by="{caller.tenant}"))
+    tenants = ["acme", "Acme", "7", "07", "acme"]
+    runs = [orchestrator.run(calls("r"), caller=Caller("u", tenant=name)) for name in tenants]
+    assert [starts(one)[0] for one in await together(*runs)] == [0, 0, 0, 0, 1]
 
 
 @virtual
@@ -119,7 +127,7 @@ async def test_waiting_for_a_key_spends_no_rate():
 
 
 @virtual
-async def test_slots_rotate_among_batches():
+async def test_a_small_batch_takes_turns_with_a_large_one():
     orchestrator = limited(None, concurrency=1)
     big, small = await together(orchestrator.run(calls(*"r" * 50)), orchestrator.run(calls(*"rr")))
     assert (starts(small), starts(big)[-1]) == ([2, 4], 51)
