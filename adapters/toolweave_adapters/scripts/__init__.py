@@ -8,7 +8,7 @@ from .._common.extras import needs_extra
 with needs_extra("scripts"):
     from ._definition import Definition, definition
     from ._limits import ScriptLimits
-    from ._outcome import Outcome, is_script
+    from ._outcome import Outcome
     from ._session import Session
 
-__all__ = ["Definition", "Outcome", "ScriptLimits", "Session", "definition", "is_script"]
+__all__ = ["Definition", "Outcome", "ScriptLimits", "Session", "definition"]

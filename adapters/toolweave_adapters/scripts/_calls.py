@@ -14,7 +14,7 @@ The rules:
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
@@ -22,23 +22,11 @@ from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict
 
 from ._functions import Function
 from ._limits import Stopped
+from ._marks import Marks, gives_secrets
 from ._steps import VALUE, Question, Reply
 
 LINE = "toolweave.script.line"
 UNUSED = "toolweave.script.unused"
-
-
-@dataclass(slots=True)
-class Marks:
-    """What has entered a session. Marks are never taken off.
-
-    Attributes:
-        untrusted: The `untrusted` tools whose values have.
-        sensitive: A sensitive value has.
-    """
-
-    untrusted: list[str] = field(default_factory=list)
-    sensitive: bool = False
 
 
 class Step:
@@ -83,6 +71,7 @@ class Calls:
     """Attributes:
     steps: The questions that the script has asked, in order.
     unadopted: The early reads that it has not reached.
+    on_done: Told of each step whose call has ended.
     drops: How many times early reads were dropped.
     """
 
@@ -93,7 +82,6 @@ class Calls:
         options: RunOptions,
         marks: Marks,
         durable: bool,
-        on_done: Callable[[Step], None],
     ) -> None:
         self._orchestrator, self._batch, self._marks = orchestrator, batch, marks
         self._options: RunOptions = {
@@ -102,7 +90,7 @@ class Calls:
             "references": False,
         }
         self._durable = durable
-        self._on_done = on_done
+        self.on_done: Callable[[Step], None] = lambda step: None
         self.steps: list[Step] = []
         self.unadopted: dict[Step, None] = {}
         self.drops = 0
@@ -166,8 +154,8 @@ class Calls:
             )
         except ValueError:
             raise _diverged(step) from None
-        step.submission.on_done(lambda: self._on_done(step))
-        if step.function.gives_secrets and not self._marks.sensitive:
+        step.submission.on_done(lambda: self.on_done(step))
+        if gives_secrets(step.function.tool) and not self._marks.sensitive:
             self._marks.sensitive = True
             self._batch.conceal()
 
@@ -179,7 +167,7 @@ class Calls:
         self.unadopted[step] = None
         attributes = {LINE: step.line or 0, UNUSED: True}
         step.submission = self._batch.submit(step.call, early=True, attributes=attributes)
-        step.submission.on_done(lambda: self._on_done(step))
+        step.submission.on_done(lambda: self.on_done(step))
 
     def prepare(self, step: Step, function: Function) -> None:
         """Give the step its call, or its reply if the arguments cannot be bound."""
@@ -229,6 +217,16 @@ class Calls:
 
     def drop_all(self) -> None:
         self._drop(list(self.unadopted))
+
+    async def finish(self) -> bool:
+        """Wait for the calls that the script started and never awaited. True if one is paused."""
+        self.drop_all()
+        paused = False
+        for step in self.steps:
+            if step.reply is None and step.submission is not None:
+                await step.submission
+                paused = paused or step.submission.paused
+        return paused
 
     def save(self, pausing: bool = False) -> None:
         if not (self._durable or pausing):

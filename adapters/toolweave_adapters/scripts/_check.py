@@ -66,7 +66,7 @@ def open_probes(program: Program, defined: Collection[str]) -> dict[str, int]:
     return {code: line for code, line in _probes(program, defined) if code not in _WORKING}
 
 
-async def run_probes(worker: Worker, probes: Mapping[str, int]) -> None:
+async def run_probes(probes: Mapping[str, int], worker: Worker) -> None:
     await worker.install("helpers", f"import {HELPERS}")
     for code, line in sorted(probes.items(), key=lambda probe: probe[1]):
         try:

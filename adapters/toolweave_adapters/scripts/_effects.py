@@ -33,6 +33,7 @@ class Effects:
     changes_anything: It may change, in place, any part of what it reads.
     writes: The tools that it may call, other than those that always only read.
     calls_tools: It may call any tool at all.
+    calls_unknown: It may call a function whose text is not at hand.
     jumps: Which of "continue", "break" and "return" may leave it.
     opaque: It may raise on purpose, or do what cannot be told from its text.
     """
@@ -44,6 +45,7 @@ class Effects:
     changes_anything: bool = False
     writes: set[str] = field(default_factory=set)
     calls_tools: bool = False
+    calls_unknown: bool = False
     jumps: set[str] = field(default_factory=set)
     opaque: bool = False
     # Of `assigned`, those that may be given an object that exists already.
@@ -59,6 +61,7 @@ class Effects:
         self.jumps |= other.jumps
         self.changes_anything |= other.changes_anything
         self.calls_tools |= other.calls_tools
+        self.calls_unknown |= other.calls_unknown
         self.opaque |= other.opaque
 
     @property
@@ -178,6 +181,7 @@ class Analysis:
                 read=inner.read - inner.assigned - parameters,
                 writes=inner.writes,
                 calls_tools=inner.calls_tools,
+                calls_unknown=inner.calls_unknown,
                 changes_anything=bool(inner.updated & parameters),
                 opaque=inner.opaque or changes_outside,
             )
@@ -186,15 +190,17 @@ class Analysis:
     def _call(self, effects: Effects, function: ast.expr) -> None:
         match function:
             case ast.Attribute(target, name):
-                effects.opaque |= name in self.methods or name in _OPAQUE
+                unknown = name in self.methods
                 if name in CHANGING_METHODS:
                     self._change(effects, target)
-            case ast.Name(name) if name in self.tools or name in self._helpers:
-                pass
             case ast.Name(name):
-                effects.opaque |= name not in self._harmless or name in _OPAQUE
+                unknown = not any(
+                    name in one for one in (self.tools, self._helpers, self._harmless)
+                )
             case _:
-                effects.opaque |= not isinstance(function, ast.Lambda)
+                name, unknown = "", not isinstance(function, ast.Lambda)
+        effects.calls_unknown |= unknown
+        effects.opaque |= unknown or name in _OPAQUE
 
     def _change(self, effects: Effects, target: ast.expr) -> None:
         if isinstance(target, ast.Name):

@@ -33,7 +33,6 @@ class Function:
         self.name = name
         self.tool = tool
         self.always_reads = tool.read_only is True
-        self.gives_secrets = bool(tool.sensitive or tool.returns_secrets)
 
     @cached_property
     def parameters(self) -> dict[str, str]:

@@ -36,13 +36,15 @@ class LiveHost:
 
     def __init__(
         self,
-        make: Callable[[Callable[[Step], None]], tuple[Calls, Scout]],
+        calls: Calls,
+        scout: Scout,
         functions: Mapping[str, Function],
         limits: ScriptLimits,
         final_answer: bool,
         has_policy: bool,
     ) -> None:
-        self.calls, self.scout = make(self._on_done)
+        self.calls, self.scout = calls, scout
+        calls.on_done = self._on_done
         self._functions, self._limits = functions, limits
         self._final_answer, self._has_policy = final_answer, has_policy
         self._loop = current_runtime()

@@ -11,13 +11,7 @@ from toolweave.lowlevel import shorten
 NAME = "run_script"
 """What the model calls to run a script."""
 
-ID_PREFIX = "script-"
 _WRITES_SHOWN = 50
-
-
-def is_script(id: object) -> bool:
-    """Whether an id is a script's, which `Session.resume` takes, rather than a batch's."""
-    return isinstance(id, str) and id.startswith(ID_PREFIX)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,17 @@
 """A script made ready to run: the text that Monty is given, and how it maps to the model's."""
 
 import ast
+import sys
 import textwrap
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from . import _fstrings
 from ._desugar import HELPERS, desugar
 from ._limits import Stopped
 
@@ -175,7 +178,8 @@ class Program:
 
 def parse(code: str) -> ast.Module:
     """Raises `SyntaxError`. Models indent whole scripts, and fence them as Markdown."""
-    lines = textwrap.dedent(code.removeprefix("\ufeff")).split("\n")
+    code = code.removeprefix("\ufeff")
+    lines = textwrap.dedent(code).split("\n")
     filled = [index for index, line in enumerate(lines) if line.strip()]
     if filled and lines[filled[0]].startswith("```"):
         lines[filled[0]] = ""
@@ -184,7 +188,13 @@ def parse(code: str) -> ast.Module:
     elif filled and not code.split("\n")[filled[0]][0].isspace():
         lines = [code]  # `dedent` also empties blank lines inside strings
     with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
-        return ast.parse("\n".join(lines))
+        try:
+            return ast.parse("\n".join(lines))
+        except SyntaxError:
+            if sys.version_info < (3, 12):
+                with suppress(SyntaxError):
+                    return _fstrings.parse("\n".join(lines))
+            raise
 
 
 def names_bound_by(node: ast.AST) -> list[str]:

@@ -10,10 +10,11 @@ import anyio
 from toolweave import Decisions, Event, Orchestrator, ResumeOptions, RunOptions
 from toolweave.lowlevel import identity_of, run_blocking
 
-from ._calls import Marks, key_of
+from ._calls import key_of
 from ._limits import ScriptLimits
-from ._outcome import ID_PREFIX, Outcome, is_script
-from ._run import Conversation, ScriptRun
+from ._marks import Marks
+from ._outcome import Outcome
+from ._run import ScriptRun, SessionData
 from ._state import State
 
 _DEFAULT_LIMITS = ScriptLimits()
@@ -45,7 +46,7 @@ class Session:
         final_answer: bool = False,
         limits: ScriptLimits = _DEFAULT_LIMITS,
     ) -> None:
-        self._conversation = Conversation(orchestrator, limits, final_answer)
+        self._data = SessionData(limits, final_answer)
         self.orchestrator = orchestrator
         self._lock = anyio.Lock(fast_acquire=True)
         # Empty until the first script. The identity is None for no caller.
@@ -55,7 +56,7 @@ class Session:
     @property
     def last(self) -> Outcome | None:
         """The outcome of the latest script, even if the task that ran it was cancelled."""
-        return self._conversation.last
+        return self._data.last
 
     async def run(
         self,
@@ -105,11 +106,10 @@ class Session:
             PermissionError: The script or the session is another caller's.
             ValueError: A decision is on a call that did not ask for approval.
         """
-        batch_id = id.removeprefix(ID_PREFIX) if is_script(id) else id
         keyed = {key_of(key) if type(key) is int else key: one for key, one in decisions.items()}
         async with self._lock:
             run = self._begin(cast(RunOptions, options), on_event)
-            return await run.run(None, (batch_id, keyed))
+            return await run.run(None, (id, keyed))
 
     def run_sync(self, code: str, **options: Unpack[RunOptions]) -> Outcome:
         """`run`, for a thread with no event loop."""
@@ -123,9 +123,8 @@ class Session:
 
     def dump(self) -> bytes:
         """The session, for `load`. It holds the values that its scripts read, unmasked."""
-        conversation = self._conversation
-        head = json.dumps({"owner": self._owner, "marks": asdict(conversation.marks)})
-        return f"{head}\n{conversation.state.dumps()}".encode()
+        head = json.dumps({"owner": self._owner, "marks": asdict(self._data.marks)})
+        return f"{head}\n{self._data.state.dumps()}".encode()
 
     @classmethod
     def load(
@@ -150,8 +149,8 @@ class Session:
             head, _, state = data.decode().partition("\n")
             stored = json.loads(head)
             session._owner = tuple(stored["owner"])
-            session._conversation.marks = Marks(**stored["marks"])
-            session._conversation.state = State.loads(state)
+            session._data.marks = Marks(**stored["marks"])
+            session._data.state = State.loads(state)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"this is not what Session.dump gives: {error}") from None
         return session
@@ -163,6 +162,5 @@ class Session:
             if self._owner not in ((), identity := (identity_of(caller),)):
                 raise PermissionError("this session belongs to another caller")
             self._owner, self._caller = identity, caller
-        self._conversation.orchestrator = self.orchestrator
-        self._conversation.last = None
-        return ScriptRun(self._conversation, options, on_event)
+        self._data.last = None
+        return ScriptRun(self.orchestrator, self._data, options, on_event)

@@ -65,12 +65,13 @@ def _is_block(node: ast.stmt) -> bool:
 
 
 async def read(
-    pieces: AsyncIterable[str], draft: Draft, host: LiveHost, follow: Callable[[Program], None]
+    pieces: AsyncIterable[str], most: int, host: LiveHost, follow: Callable[[Program], None]
 ) -> str:
     """The whole text. Raises what `pieces` raises, such as `TurnCutOff`.
 
     The pieces are taken in the caller's task, since a stream may be bound to that.
     """
+    draft = Draft(most)
     failure: Exception | None = None
     async with anyio.create_task_group() as group:
         group.start_soon(host.wait_until, lambda: False)

@@ -449,10 +449,10 @@ def method(invoke: Any, name: str, changes: bool, target: Any, args: Any, kwargs
 
 
 def _builtin(function: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    if not whole(args) or not whole(kwargs):
+    operands = _operands(args, kwargs)
+    if not all(map(whole, operands)):
         return _give_up(target, args, kwargs)
-    callbacks = [one for one in _operands(args, kwargs) if type(one) is FUNCTION]
-    if not callbacks:
+    if FUNCTION not in map(type, operands):
         return function(*args, **kwargs)
     # A callback, such as a sort key, can read unknown values by name.
     doubts: list[Any] = []

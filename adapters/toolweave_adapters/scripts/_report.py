@@ -1,0 +1,93 @@
+"""Put what happened in a run into the words and numbers of its `Outcome`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pydantic_monty import MontyCrashedError, MontyError
+
+from toolweave import Error, Request, Result
+
+from ._calls import Calls, Step, position_in
+from ._interpret import Failure
+from ._limits import ScriptLimits, Stopped
+
+_BEFORE_ANY_LINE = ("invalid_script", "cut_off")
+
+
+def error_of_failure(failure: Failure, calls: Calls) -> Error:
+    """An exception that came from a call keeps that call's code."""
+    where = f"Error on line {failure.line}: " if failure.line else ""
+    for step in reversed(calls.steps):
+        if step.result and step.result.error and step.reply == (failure.kind, failure.message):
+            error = step.result.error
+            return replace(error, message=f"{where}{step.question.name} failed: {error.message}")
+    return Error("script_error", f"{where}{failure.kind}: {failure.message}".removesuffix(": "))
+
+
+def error_of_stop(stop: Stopped, last_line: int | None) -> Error:
+    """`last_line` is that of the script's latest call, for a stop that has no line of its own."""
+    where = f"Error on line {stop.line}: " if stop.line else ""
+    if last_line and not stop.line:
+        where = f"Stopped at or after line {last_line}: "
+    after = (
+        "Nothing of the script has run."
+        if stop.error.code in _BEFORE_ANY_LINE
+        else "Variables are as they were before this script."
+    )
+    return replace(stop.error, message=f"{where}{stop.error.message.rstrip('.')}. {after}")
+
+
+def limit_in(failure: Failure, limits: ScriptLimits) -> Stopped | None:
+    """Tell Monty's own limits from the same exceptions raised by the script."""
+    if failure.kind == "MemoryError" and "limit" in failure.message:
+        message = f"A script may use at most {limits.memory:,} bytes of memory."
+        return Stopped("too_large", message, line=failure.line)
+    if failure.kind == "TimeoutError" and "limit exceeded" in failure.message:
+        return _out_of_time(limits)
+    return None
+
+
+def stop_of(error: MontyError, limits: ScriptLimits) -> Stopped:
+    """For a worker that died, or that Monty could not go on with."""
+    if isinstance(error, MontyCrashedError) and error.timed_out:
+        return _out_of_time(limits)
+    return Stopped("script_error", f"The script's interpreter failed: {error}")
+
+
+def _out_of_time(limits: ScriptLimits) -> Stopped:
+    message = f"A script may compute for at most {limits.cpu_seconds:g} seconds."
+    return Stopped("too_large", message, "Check for a loop that never ends.")
+
+
+def results_of(calls: Calls) -> Iterator[Result]:
+    """By their places in the script. The batch numbers calls as they start, early ones too."""
+    for step in calls.steps:
+        if (result := step.latest_result) is not None:
+            same = result.position == step.position
+            yield result if same else replace(result, position=step.position)
+
+
+def numbered(request: Request) -> Request:
+    """A request by its call's place in the script. One from a batch inside a tool keeps its key."""
+    position = position_in(request.key)
+    return request if position is None else replace(request, position=position, key=position)
+
+
+def writes_of(calls: Calls) -> Iterator[str]:
+    """The writes that took effect or may have, each as the model would write it."""
+    for step in calls.steps:
+        if (result := step.latest_result) is None or not _is_write(step, calls):
+            continue
+        if result.error is None or result.error.code == "outcome_unknown":
+            question = step.question
+            named = (f"{name}={value!r}" for name, value in question.kwargs.items())
+            call = f"{question.name}({', '.join([*map(repr, question.args), *named])})"
+            where = f"line {step.line}: " if step.line else ""
+            yield f"{where}{'' if result.ok else '(not known if it did) '}{call}"
+
+
+def _is_write(step: Step, calls: Calls) -> bool:
+    if step.function is None or step.function.always_reads or step.early:
+        return False
+    decided_by_call = step.function.tool.read_only_if is not None
+    return not decided_by_call or any(mode == "writes" for _, mode in calls.claims(step))
