@@ -1,8 +1,18 @@
 """Calls a user's function of a call, such as `reads=lambda path: ...` or `confirm=`."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    """As `inspect.signature`, which from Python 3.14 on fails if a hint does not resolve."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+    return inspect.signature(fn)
 
 
 def part_of(value: Any, name: str) -> Any:
@@ -39,7 +49,7 @@ def hook(fn: Callable[..., Any], parameters: Collection[str]) -> tuple[Hook, Col
     Raises:
         TypeError: `fn` requires a parameter that nothing fills.
     """
-    own = inspect.signature(fn).parameters.values()
+    own = signature_of(fn).parameters.values()
     takes_rest = any(one.kind is one.VAR_KEYWORD for one in own)
     named = [one for one in own if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     known = {*parameters, "caller", "deps"}

@@ -56,8 +56,9 @@ def conform(value: Any, schema: Any, root: Mapping[str, Any], *, trust: bool = F
 
 def means_left_out(value: Any, miss: Mismatch) -> bool:
     """Whether a value that did not fit is the null that models write for "not given"."""
-    takes_no_text = miss.wrong_type and not miss.choices and not miss.path
-    return value is None or (takes_no_text and value in ("null", "None"))
+    if not miss.wrong_type or miss.path:
+        return False
+    return value is None or (not miss.choices and value in ("null", "None"))
 
 
 class _Fitter:
@@ -261,7 +262,10 @@ def _choose(value: Any, choices: list[Any], repair: bool) -> Any:
 def check_scalar(value: Any, schema: Mapping[str, Any]) -> Any:
     """A number or a text, unless it would change on its way to the tool."""
     if type(value) is str:
-        if (form := schema.get("format")) in TIME_FORMATS and _DIGITS.fullmatch(value):
+        form = schema.get("format")
+        if value in ("null", "None") and (form in TIME_FORMATS or form == "uuid"):
+            raise Mismatch(f"expected a {form}", wrong_type=True)
+        if form in TIME_FORMATS and _DIGITS.fullmatch(value):
             raise Mismatch(f"expected an ISO 8601 {form} with its separators, got bare digits")
     elif type(value) is LongNumber and schema.get("x-python") == "decimal":
         return value.text

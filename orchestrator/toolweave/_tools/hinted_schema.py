@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from enum import Flag
 from functools import partial
 from typing import Any
 
@@ -111,11 +112,12 @@ class _Fitting(GenerateJsonSchema):
 
 
 def _reads_raw_value(schema: Mapping[str, Any]) -> bool:
-    """Whether the user's code sees the value before pydantic checks its type."""
+    """Whether the user has made this type take more than its schema shows."""
     if schema.get("type") == "enum":
-        return bool(schema["cls"]._missing_.__module__ != "enum")
+        return issubclass(schema["cls"], Flag) or schema["cls"]._missing_.__module__ != "enum"
     if schema.get("type") not in ("function-before", "function-wrap", "function-plain"):
-        return bool(schema.get("custom_init"))
+        takes_numbers = {**schema.get("config", {}), **schema}.get("coerce_numbers_to_str")
+        return bool(takes_numbers or schema.get("custom_init"))
     function = schema["function"]["function"]
     while isinstance(function, partial):
         function = function.func

@@ -175,8 +175,13 @@ class HintedSignature(Signature):
             if ignored:
                 raise
             return valid
-        except Mismatch:
-            return _validated(parameter, written)
+        except Mismatch as miss:
+            try:
+                return _validated(parameter, written)
+            except Mismatch:
+                if means_left_out(value, miss):
+                    raise miss from None
+                raise
         if self.keeps_digits and any(type(leaf) is LongNumber for leaf in leaves(value)):
             written, repaired = repaired, written  # only the repaired one has all the digits
         try:
@@ -268,8 +273,8 @@ def _aliases(name: str, field: FieldInfo) -> list[str]:
 
 
 def _bare(hint: Any, field: FieldInfo) -> Any:
-    """The hint without a default or an alias, of which pydantic warns outside a model."""
-    if field.is_required() and not (field.alias or field.validation_alias):
+    """The hint without what pydantic warns of outside a model, such as a default or an alias."""
+    if field.is_required() and not (field.alias or field.validation_alias or field.deprecated):
         return hint
     kept = Field(
         title=field.title,

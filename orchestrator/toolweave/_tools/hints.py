@@ -9,16 +9,8 @@ from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from .._base.context import Context
+from .._base.hooks import signature_of
 from .annotations import Sensitive, Verbatim, parts_of
-
-if sys.version_info >= (3, 14):
-    from annotationlib import Format, get_annotations
-
-    # From this version on, reading a hint evaluates it, unless it is asked for so.
-    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-    _annotations = partial(get_annotations, format=Format.FORWARDREF)
-else:
-    _signature, _annotations = inspect.signature, inspect.get_annotations
 
 # Linters move imports that only hints use under `if TYPE_CHECKING:`, ours included.
 _OURS = {"Context": Context, "Sensitive": Sensitive, "Verbatim": Verbatim}
@@ -60,7 +52,7 @@ def takes_self(fn: Any) -> bool:
 def parameters_of(fn: Any) -> Mapping[str, inspect.Parameter]:
     """The parameters of `fn`, without those that a partial fixes: they are not the model's."""
     fixed = fn.keywords if isinstance(fn, partial) else {}
-    return {name: one for name, one in _signature(fn).parameters.items() if name not in fixed}
+    return {name: one for name, one in signature_of(fn).parameters.items() if name not in fixed}
 
 
 def hint_of(fn: Any, name: str) -> Any:
@@ -82,14 +74,11 @@ def hint_of(fn: Any, name: str) -> Any:
 def loose_hint_of(fn: Any, name: str) -> Any:
     """As `hint_of`, with an empty class of the same name for each name that does not resolve."""
     body = body_of(fn)
-    if inspect.isclass(body):
-        if name == "return":
-            return body
-        written = _signature(body).parameters[name].annotation
-        scope = vars(sys.modules[body.__module__])
-    else:
-        written = _annotations(body).get(name, Any)
-        scope = getattr(body, "__globals__", {})
+    if inspect.isclass(body) and name == "return":
+        return body
+    written = _as_written(body, name)
+    is_class = inspect.isclass(body)
+    scope = vars(sys.modules[body.__module__]) if is_class else getattr(body, "__globals__", {})
     if written is inspect.Parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={name: written})
@@ -101,6 +90,19 @@ def loose_hint_of(fn: Any, name: str) -> Any:
             if error.name is None or error.name in names:
                 raise TypeError(f"the type hint of '{name}' cannot be resolved: {error}") from None
             names[error.name] = _nearby(fn, body).get(error.name, _stand_in(error.name))
+
+
+def _as_written(body: Any, name: str) -> Any:
+    """A hint before it is resolved, or `inspect.Parameter.empty`."""
+    if inspect.isclass(body):
+        return signature_of(body).parameters[name].annotation
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        hints = get_annotations(body, format=Format.FORWARDREF)
+    else:
+        hints = getattr(body, "__annotations__", {})
+    return hints.get(name, inspect.Parameter.empty)
 
 
 def _nearby(fn: Any, body: Any) -> Mapping[str, Any]:

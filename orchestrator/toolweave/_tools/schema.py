@@ -44,7 +44,7 @@ _TEXTS = frozenset({"$ref", "title", "description", "format"})
 # Beside one of these, adding "null" to `type` would not admit null.
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const"})
 _TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
-_TYPE_NAMES |= {"list": "array", "dict": "object"}
+_TYPE_NAMES |= {"list": "array", "tuple": "array", "dict": "object"}
 _BEFORE_2019 = re.compile(r"draft-0\d")
 _BASE = "https://schema.invalid/root"  # relative `$id`s need a base; nothing is ever fetched
 

@@ -3,8 +3,10 @@
 import enum
 import json
 import os
+import re
 import subprocess
 import sys
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
@@ -28,7 +30,7 @@ from typing_extensions import Doc
 from support.batches import calls, codes, starts
 from support.virtual_time import virtual
 from toolweave import Call, Orchestrator, Sensitive, Verbatim, tool
-from toolweave._base.errors import Refusal
+from toolweave.lowlevel import Refusal
 
 REFUSED = object()
 
@@ -115,6 +117,8 @@ Price = Annotated[int, BeforeValidator(lambda text: text.removeprefix("$"))]
         (Chosen, {"inner": {"n": 1}}, Chosen(n=1)),
         (Span, {"start": 1}, Span(1)),
         (Path, 5, REFUSED),
+        (re.RegexFlag, 10, re.IGNORECASE | re.MULTILINE),
+        (Annotated[str, Field(coerce_numbers_to_str=True)], 5, "5"),
     ],
 )
 def test_the_users_own_validators_and_aliases_apply(hint, value, expected):
@@ -127,6 +131,7 @@ def test_the_users_own_validators_and_aliases_apply(hint, value, expected):
         (bool, "True", True),
         (bool | None, "False", False),
         (int | None, "None", None),
+        (date | None, "None", None),
         (str | None, "None", "None"),
         (bool | str, "True", "True"),
         (Literal["a"] | None, "None", None),
@@ -149,6 +154,11 @@ def test_an_own_validator_loses_no_digit():
     made = echo_of(Annotated[Decimal, BeforeValidator(lambda value: value)])
     (result,) = Orchestrator([made]).run_sync([Call("a", "echo", '{"x": 0.12345678901234567890}')])
     assert result.value == Decimal("0.12345678901234567890")
+
+
+def test_null_is_left_out_only_if_the_type_does_not_take_it():
+    assert given(Price, None, default=7) == 7
+    assert given(Annotated[str | None, BeforeValidator(str.lower)], None, default="a") is REFUSED
 
 
 def test_none_as_text_is_left_out_only_where_no_text_fits():

@@ -7,8 +7,8 @@ import jsonschema_rs
 import pytest
 
 from toolweave import tool
-from toolweave._base.errors import Refusal
 from toolweave._tools.schema import normalize_schema, subschemas
+from toolweave.lowlevel import Refusal
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
