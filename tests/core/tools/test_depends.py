@@ -15,8 +15,7 @@ from sqlalchemy import orm
 
 from support.batches import calls, codes, starts
 from support.virtual_time import virtual
-from toolweave import Context, Orchestrator, ToolError, tool
-from toolweave._tools.depends import Depends
+from toolweave import Context, Depends, Orchestrator, ToolError, tool
 
 WRITE = {"writes": "k", "confirm": False}
 
@@ -100,6 +99,20 @@ async def test_claims_are_held_until_teardown_ends_even_after_a_timeout():
     async def get(): ...
 
     assert starts(await Orchestrator([put, get]).run(calls("put", "get"))) == [0, 3]
+
+
+@virtual
+async def test_a_timeout_does_not_tear_a_commit():
+    async def session():
+        yield
+        await anyio.sleep(2)
+
+    @tool(timeout=1, **WRITE)
+    async def put(db: Annotated[None, Depends(session)]):
+        return "stored"
+
+    (result,) = await Orchestrator([put]).run(calls("put"))
+    assert (result.value, result.ended) == ("stored", 2)
 
 
 @virtual

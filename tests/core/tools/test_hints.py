@@ -254,7 +254,7 @@ def defined(signature):
     exec(
         "from __future__ import annotations\n"
         "from typing import Annotated, Optional\n"
-        "from toolweave._tools.depends import Depends\n"
+        "from toolweave import Depends\n"
         f"def act({signature}) -> Missing: return getattr(x, 'position', x)",
         scope,
     )
