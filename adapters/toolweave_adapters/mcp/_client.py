@@ -13,6 +13,7 @@ from weakref import WeakSet
 from mcp import Client, ClientSession, types
 
 from toolweave import Context, ToolError, ToolOptions, tool
+from toolweave._execution.attempt import end_notice
 from toolweave.lowlevel import AnyTool, jsonable, mask
 
 from .._common.declare import Declare, layered, options_for
@@ -185,7 +186,8 @@ class RemoteFunction:
             writes=self._writes,
             host=HOST.get(),
             on_progress=on_progress,
-            on_end=lambda: None,
+            # Called directly from another tool, its end is not the end of that tool's work.
+            on_end=end_notice() if _toolweave else lambda: None,
         )
         loop = self._loop
         if loop is None or loop is _asyncio_loop() or loop.is_closed():

@@ -273,7 +273,9 @@ class Connection:
                 self._replace(session, "it closed the connection")
             # Not an error: some servers answer a cancellation with one while the work goes on.
             elif isinstance(message, types.JSONRPCResponse) and message.id in unanswered:
-                unanswered.pop(message.id)()
+                on_end = unanswered.pop(message.id)
+                if message.result.get("resultType") != "input_required":  # another round follows
+                    on_end()
 
         async def on_response(response: httpx2.Response) -> None:
             await note_response(response)

@@ -27,13 +27,19 @@ def names(tools):
 
 
 @pytest.fixture
+def long_hold(monkeypatch):
+    """A write of unknown outcome keeps its keys until its end is known, not for a few seconds."""
+    monkeypatch.setattr("toolweave._scheduling.gate.STOP_GRACE", 600)
+
+
+@pytest.fixture
 def web():
     with plain.over_http() as state:
         state.config = {"web": {"url": state.url, "trusted": True, "declare": UNASKED}}
         yield state
 
 
-async def test_a_server_that_dies_is_restarted_and_the_write_is_not_repeated(tmp_path):
+async def test_a_server_that_dies_is_restarted_and_the_write_is_not_repeated(tmp_path, long_hold):
     declare = UNASKED | {"die": {"idempotent": True}}
     async with connect({"a": plain.entry(tmp_path, declare=declare)}) as tools:
         orchestrator = Orchestrator(tools)
@@ -74,8 +80,7 @@ async def test_restarts_slow_down_and_calls_do_not_wait_for_a_distant_one(tmp_pa
     assert log(tmp_path) == ["start", "die", *["broken"] * 4]
 
 
-@pytest.mark.xfail(reason="a write of unknown outcome does not keep its claims yet")
-async def test_a_cancelled_write_keeps_its_claims_until_the_server_answers(tmp_path):
+async def test_a_cancelled_write_keeps_its_claims_until_the_server_answers(tmp_path, long_hold):
     async with connect({"a": plain.entry(tmp_path)}) as tools:
         orchestrator = Orchestrator(tools)
         async with orchestrator.start([call("put", until=str(tmp_path / "go"))]) as batch:
