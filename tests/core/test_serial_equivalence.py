@@ -8,7 +8,7 @@ import pytest
 
 from support.serial_cases import World, approve, conflict, make_case, outcomes, serial
 from support.virtual_time import virtual
-from toolweave import Limit, Orchestrator
+from toolweave import Call, Limit, Orchestrator, tool
 
 SEEDS = range(1500)
 WORLD = World(tick=1)
@@ -91,11 +91,85 @@ async def test_pausing_and_resuming_in_any_order_gives_the_same_results():
             request = rng.choice(results.pending)
             decision = await approve(request)
             approved |= {request.position} if decision else set()
-            results = await orchestrator.resume(results.id, {request.position: decision})
+            results = await orchestrator.resume(results.id, {request.key: decision})
         values = [one if isinstance(one, dict) else None for one in serial(calls).outcome[0]]
         assert [result.value for result in results] == values, seed
         assert world.cells == serial(calls).cells, seed
     assert pauses > 200
+
+
+@virtual
+async def test_an_open_batch_gives_the_same_results():
+    for seed in SEEDS[:400]:
+        rng, world, calls = random.Random(seed), WORLD.reset(), make_case(seed, size=16)
+        async with Orchestrator(TOOLS, approve=approve).open() as batch:
+            for call in calls:
+                batch.submit(call)
+                await anyio.sleep(rng.choice([0, 0, 1, 5]))
+        assert (outcomes(batch.results), world.cells) == serial(calls).outcome, seed
+
+
+@virtual
+async def test_items_approved_and_denied_in_any_mix_and_any_number_of_rounds():
+    ran = []
+
+    async def names(count: int) -> list[int]:
+        return list(range(count))
+
+    async def drop(tag: int, name: int) -> None:
+        ran.append((tag, name))
+
+    orchestrator = Orchestrator([tool(names, reads=[]), tool(drop, writes="db:{name}")])
+    for seed in SEEDS[:200]:
+        rng, ran[:] = random.Random(seed), []
+        count, tags = rng.randint(1, 4), range(rng.randint(1, 3))
+        wanted = {(tag, name): rng.random() < 0.6 for tag in tags for name in range(count)}
+        calls = [Call("", "names", {"count": count})]
+        calls += [Call("", "drop", {"tag": tag, "name": "{{call:1[each]}}"}) for tag in tags]
+        results = await orchestrator.run(calls)
+        while results.pending:
+            some = rng.sample(results.pending, rng.randint(1, len(results.pending)))
+            decisions = {one.key: wanted[tuple(one.arguments.values())] for one in some}
+            results = await orchestrator.resume(results.id, decisions)
+        assert ran == [pair for pair in wanted if wanted[pair]], seed
+
+
+@virtual
+async def test_no_edit_is_lost_among_orchestrators_or_after_a_cancelled_batch(tmp_path):
+    """An edit that is cancelled still lands a moment later, as a request already sent does."""
+
+    async def edit(path: str, mark: int, ticks: int) -> None:
+        name = path.lower().removeprefix("./")
+        before = files[name]
+
+        async def land():
+            await anyio.sleep(ticks)
+            files[name] = [*before, mark]
+            landed.append((name, mark))
+            done.set()
+
+        done = anyio.Event()
+        service.start_soon(land)
+        await done.wait()
+
+    async def host(rng, marks):
+        for _ in range(3):
+            paths = [rng.choice(["a", "A", "./a", "b"]) for _ in range(rng.randint(1, 4))]
+            calls = [
+                Call("", "edit", {"path": path, "mark": next(marks), "ticks": rng.randint(1, 4)})
+                for path in paths
+            ]
+            with anyio.move_on_after(rng.choice([1.5, 3.5, 1000])):
+                await Orchestrator([declared]).run(calls)
+
+    declared = tool(edit, writes="file:{path}", root=tmp_path, confirm=False)
+    for seed in SEEDS[:60]:
+        files, landed, marks = {"a": [], "b": []}, [], itertools.count()
+        async with anyio.create_task_group() as service:
+            for number in range(3):
+                service.start_soon(host, random.Random(f"{seed} {number}"), marks)
+        assert files == {name: [mark for one, mark in landed if one == name] for name in files}
+        await anyio.sleep(10)
 
 
 @pytest.mark.anyio

@@ -18,6 +18,9 @@ from toolweave import Call, Context, ToolError, tool
 
 SHELVES = ["x", "xy", "z"]
 BOXES = ["1", "2"]
+# The world takes each of these for the same shelf or box, as a database or a file system may.
+SPELLINGS = [str, str, str.upper, " {} ".format, lambda text: text.replace("1", "01")]
+NO_VALUE = ("absent", "nothing")
 
 # The mode of each key, for the oracle. "" is anything.
 CLAIMS = {
@@ -51,6 +54,7 @@ WEIGHTS = [5, 2, 5, 1, 2, 1.5, 1, 0.5, 2, 1, 1]
 
 def effect(name, cells, shelf, box, n):
     """The cells after the call, as far as it writes them, and its value."""
+    shelf, box = plainly(shelf), plainly(box)
     here = f"{shelf}/{box}"
     on_shelf = [key for key in cells if key.startswith(shelf + "/")]
     seen = {
@@ -62,11 +66,17 @@ def effect(name, cells, shelf, box, n):
         "browse": ["session"],
         "post": [here, "session"],
     }.get(name, [here])
-    if name == "survey":
-        seen.remove("session")  # a session is not something to read
     total = (n + sum((index + 1) * cells[key] for index, key in enumerate(seen))) % 9973
     written = {"move": [f"z/{box}"], "get": [], "scan": [], "survey": []}.get(name, seen)
-    return dict.fromkeys(written, total * 7 + 1), {"n": total, "shelf": SHELVES[total % 3]}
+    return dict.fromkeys(written, total * 7 + 1), {
+        "n": total,
+        "shelf": SHELVES[total % 3],
+        "nothing": None,
+    }
+
+
+def plainly(spelled):
+    return spelled.strip().lower().lstrip("0")
 
 
 def fresh_cells():
@@ -113,15 +123,15 @@ def make_case(seed, size=12):
     calls = []
     for position in range(1, rng.randint(1, size) + 1):
         arguments = {
-            "shelf": rng.choice(SHELVES),
-            "box": rng.choice(BOXES),
+            "shelf": rng.choice(SPELLINGS)(rng.choice(SHELVES)),
+            "box": rng.choice(SPELLINGS)(rng.choice(BOXES)),
             "n": rng.randrange(100),
             "ticks": rng.randint(1, 9),
             "fail": rng.random() < trouble,
         }
         for name in ("shelf", "n"):
             if position > 1 and rng.random() < 0.2:
-                path = "absent" if rng.random() < trouble else name
+                path = rng.choice(NO_VALUE) if rng.random() < trouble else name
                 arguments[name] = f"{{{{call:{rng.randrange(1, position)}.{path}}}}}"
         if rng.random() < trouble / 2:
             arguments["surplus"] = 1
@@ -217,14 +227,15 @@ def _bind(call, turns):
             source = turns[int(position) - 1]
             turn.sources.append(source)
             turn.answered = max(turn.answered, source.answered)
-            broken = broken or path == "absent"
-            if source.ok and path != "absent":
+            broken = broken or path in NO_VALUE
+            if source.ok and path not in NO_VALUE:
                 arguments[name] = source.outcome[path]
             elif name == "shelf":
                 shelf_known = False
             if name == "shelf":
                 turn.narrowed = source.answered
     invalid = "surplus" in arguments
+    arguments |= {name: plainly(arguments[name]) for name in ("shelf", "box")}
     if invalid and not turn.sources:
         turn.claims = turn.wide = [(mode, key.split("{")[0]) for mode, key in wide]
     else:

@@ -6,7 +6,7 @@ import anyio
 
 from support.batches import calls, codes, together
 from support.virtual_time import virtual
-from toolweave import Cache, Limit, Orchestrator, ToolError, tool
+from toolweave import Cache, Context, Limit, Orchestrator, ToolError, tool
 
 
 def store(cache, **options):
@@ -115,3 +115,46 @@ async def test_a_slow_read_is_started_again_and_the_first_value_wins():
 @virtual
 async def test_the_second_attempt_obeys_the_limit():
     assert await hedged([9, 1], limit=Limit(rate=1, per=100)) == (9, 9, 1, [9])
+
+
+@virtual
+async def test_nothing_is_shared_without_a_caller_or_among_different_deps():
+    orchestrator, reads = store(60)
+    await orchestrator.run(calls(A, A))
+    await orchestrator.run(calls(A))
+    assert len(reads) == 2
+    first, equal = {"shop": 1}, {"shop": 1}
+    for deps in (first, first, equal, "a", "a", "b"):
+        await orchestrator.run(calls(A), caller="ann", deps=deps)
+    assert len(reads) == 6
+
+
+@virtual
+async def test_spellings_of_a_key_share_its_order_but_not_its_value():
+    async def whose(context: Context) -> str:
+        return context.deps
+
+    orchestrator = Orchestrator([tool(whose, reads="shop:{deps}", cache=Cache(60, shared=True))])
+    assert [(await orchestrator.run(calls("whose"), deps=one))[0].value for one in "aA"] == [
+        "a",
+        "A",
+    ]
+
+
+@virtual
+async def test_nobody_follows_a_call_that_waits_for_its_own_tenants_quota():
+    orchestrator, reads = store(Cache(60, shared=True), limit=Limit(rate=1, per=50, by="{caller}"))
+    await orchestrator.run(calls(A), caller="noisy")
+    runs = [orchestrator.run(calls(B), caller=caller) for caller in ("noisy", "quiet")]
+    noisy, quiet = await together(*runs)
+    assert (round(noisy[0].ended), round(quiet[0].ended), reads) == (1, 1, ["a", "b"])
+    assert (noisy[0].attempts, noisy[0].value) == (0, [0])
+
+
+@virtual
+async def test_thousands_of_followers_are_answered_when_their_leader_is_cut_short():
+    limit = Limit(rate=1, per=20, max_wait=1)
+    orchestrator, _ = store(Cache(60, shared=True), limit=limit)
+    runs = [orchestrator.run(calls(A), timeout=0.5), orchestrator.run(calls(*[A] * 3000))]
+    leader, followers = await together(*runs)
+    assert (codes(leader), set(codes(followers))) == (["timeout"], {"rate_limited"})

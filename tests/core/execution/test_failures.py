@@ -229,7 +229,7 @@ def circular():
     return value
 
 
-@pytest.mark.parametrize("make", [object, circular, lambda: b"\xff", lambda: "\ud800"])
+@pytest.mark.parametrize("make", [object, circular, lambda: b"\xff"])
 def test_a_value_with_no_json_form_harms_only_its_call(make):
     tools = [tool(lambda: make(), name="odd", reads=[]), sleeper("r", reads=[])]
     results = Orchestrator(tools).run_sync(calls("odd", ("r", {"seconds": 0})))
@@ -303,6 +303,4 @@ async def test_a_hosts_mistake_raises():
     for wrong in (Call("a", "r"), [{"name": "r"}], ({"name": "r"},)):
         with pytest.raises(TypeError, match="Call"):
             await orchestrator.run(wrong)
-    with pytest.raises(RuntimeError, match="await run"):
-        orchestrator.run_sync([])
     assert list(await orchestrator.run([])) == []

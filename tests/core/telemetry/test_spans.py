@@ -414,3 +414,12 @@ async def test_log_events_carry_the_ids_of_the_span(caplog):
     finally:
         structlog.reset_defaults()
     assert {event["trace_id"] for event in capture.entries} == {results.trace_id}
+
+
+@virtual
+async def test_a_span_is_handed_over_as_its_call_finishes():
+    traced = Traced()
+    batch = [Call("", "read", {"key": "a", "seconds": seconds}) for seconds in (1, 100)]
+    async with traced.orchestrator.start(batch):
+        await anyio.sleep(2)
+        assert [span.attributes["toolweave.position"] for span in traced.spans] == [1]

@@ -1,0 +1,63 @@
+"""What rests on private names of anyio and the standard library. These fail if those change."""
+
+import subprocess
+import sys
+
+import anyio
+import pytest
+
+from support.batches import calls, codes
+from toolweave import Orchestrator, tool
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_shielded_block_is_not_torn_and_what_follows_it_is_cancelled(backend):
+    log = []
+
+    async def move() -> None:
+        with anyio.CancelScope(shield=True), anyio.CancelScope():
+            log.append("debit")
+            batch.cancel()
+            await anyio.sleep(0.05)
+            log.append("credit")
+        await anyio.sleep_forever()
+
+    async def main():
+        nonlocal batch
+        async with Orchestrator([tool(move, confirm=False)]).start(calls("move")) as batch:
+            pass
+
+    batch = None
+    anyio.run(main, backend=backend)
+    assert (log, codes(batch.results)) == (["debit", "credit"], ["outcome_unknown"])
+
+
+EXITING = """
+import multiprocessing, sys, threading, time
+from toolweave import Call, Orchestrator, tool
+
+def work(kind: str, seconds: float) -> None:
+    began.release()
+    time.sleep(seconds)
+    print(kind, flush=True)
+
+async def main():
+    tools = [tool(work, name="write", writes="k", confirm=False), tool(work, name="read", reads=[])]
+    calls = [Call("", kind, {"kind": kind, "seconds": s}) for kind, s in [("write", 0.5), ("read", 99)]]
+    async with Orchestrator(tools).start(calls) as batch:
+        await asyncio.to_thread(lambda: began.acquire() and began.acquire())
+        batch.cancel()
+
+import asyncio
+began = threading.Semaphore(0)
+if sys.argv[1] == "child":
+    multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(main())).start()
+else:
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("where", ["main", "child"])
+def test_a_process_exits_after_its_sync_writes_but_does_not_wait_for_reads(where):
+    command = [sys.executable, "-c", EXITING, where]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "write\n"
