@@ -6,8 +6,9 @@ of calls with the results of running them one at a time, in the time of the long
 
 from typing import TYPE_CHECKING
 
+from ._base.caller import Caller
 from ._base.calls import Call, Error, Event, Media, Result, TurnCutOff
-from ._base.context import Caller, Context
+from ._base.context import Context
 from ._base.errors import ToolError
 from ._base.options import ResumeOptions, RunOptions
 from ._base.requests import Approver, Decision, Decisions, Middleware, Policy, Request, Ruling

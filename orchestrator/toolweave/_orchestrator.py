@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
+from ._base.caller import identity_of
 from ._base.calls import Call
-from ._base.context import identity_of
-from ._base.errors import listing
 from ._base.options import ResumeOptions, RunOptions, Sizes
 from ._base.requests import Approver, Decisions, Middleware, Policy, Request
 from ._base.results import Results
+from ._base.text import listing
 from ._execution.batch import Batch
 from ._execution.engine import Engine, Shared, register
 from ._execution.feed import Calls, feed

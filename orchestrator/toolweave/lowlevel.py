@@ -1,23 +1,15 @@
 """What adapters, drivers and the harness build on. Applications need only `toolweave`."""
 
+from ._base.caller import identity_of
 from ._base.calls import CAUSES, gather_items
-from ._base.context import hook, identity_of
-from ._base.errors import (
-    CHECK,
-    MASK,
-    ForeignError,
-    Refusal,
-    as_tool_error,
-    listing,
-    mask,
-    nearest,
-    printable,
-    shorten,
-)
+from ._base.errors import CHECK, MASK, ForeignError, Refusal, as_tool_error, mask
+from ._base.hooks import hook
 from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, parse_arguments
 from ._base.log import logger
 from ._base.options import Sizes
 from ._base.requests import read_only_arguments
+from ._base.text import listing, nearest, printable, shorten
+from ._base.values import value_json
 from ._driving import (
     DriverOptions,
     claims_of,
@@ -28,6 +20,7 @@ from ._driving import (
     read_pause,
     retarget_references,
 )
+from ._execution.attempt import end_notice
 from ._execution.driven_batch import DrivenBatch, Driving, Supplied
 from ._execution.engine import Engine, FinishedBatch, Shared
 from ._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
@@ -47,16 +40,17 @@ from ._planning.references.instructions import INSTRUCTIONS
 from ._planning.references.syntax import Reference, may_refer, same_tool, scan
 from ._scheduling.claim_table import ClaimTable, Lane, conflict, lanes_entered, lanes_opposed
 from ._scheduling.claims import READ, USE, WRITE, Claim, Keys
-from ._scheduling.coordinator import Coordinator, Lease
+from ._scheduling.coordinator import Coordinator, Lease, LeaseRequest
 from ._scheduling.gate import GATE, GATE_CONSTANTS
 from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
-from ._tools.coercion import Mismatch, conform
+from ._tools.coercion import conform
+from ._tools.hinted_schema import returns_of
 from ._tools.hints import hint_of
+from ._tools.mismatch import Mismatch
 from ._tools.options import Confinement, checked
-from ._tools.schema import normalize_schema, subschemas
-from ._tools.signature import returns_of
+from ._tools.schema import applicable, normalize_schema, subschemas
 from ._tools.tool import AnyTool
 from ._tools.variant import Declares, variant
 
@@ -98,6 +92,7 @@ __all__ = [
     "Lane",
     "LeakyLimit",
     "Lease",
+    "LeaseRequest",
     "LongNumber",
     "Mark",
     "Marks",
@@ -112,6 +107,7 @@ __all__ = [
     "Sizes",
     "Supplied",
     "Task",
+    "applicable",
     "arguments_text",
     "as_spelled",
     "as_tool_error",
@@ -124,6 +120,7 @@ __all__ = [
     "current_runtime",
     "derive",
     "describe_edge",
+    "end_notice",
     "engine_of",
     "fold",
     "gather_items",
@@ -162,6 +159,7 @@ __all__ = [
     "shorten",
     "subschemas",
     "time_of",
+    "value_json",
     "variant",
     "with_prompts",
 ]

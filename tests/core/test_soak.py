@@ -147,7 +147,8 @@ class Soak:
         return sys.getallocatedblocks()
 
 
-def test_soak(caplog):
+def test_soak(caplog, monkeypatch):
+    monkeypatch.setattr("toolweave._scheduling.gate.STOP_GRACE", 0.1)  # for unknown outcomes
     caplog.set_level("CRITICAL", "toolweave")  # pytest would keep every record
     soak = Soak()
 

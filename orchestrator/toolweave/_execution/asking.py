@@ -4,8 +4,8 @@ import json
 from functools import partial
 
 from .._base.calls import Error
-from .._base.errors import shorten
 from .._base.requests import Decision
+from .._base.text import shorten
 from .._permissions.approval import PAUSED, Paused, denial, obtain_decision
 from .._permissions.policy import apply_policy, request_for
 from .._planning.redaction import revealed

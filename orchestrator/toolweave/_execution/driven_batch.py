@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from .._base.calls import Call, Error, Event, Result
-from .._base.json import dump_value
+from .._base.calls import Call, Error, Event
 from .._base.requests import Approver, Decisions, Policy
+from .._base.values import dump_value
 from . import storing
 from .admission import NOT_EARLY
 from .call_state import CallState
@@ -22,7 +22,6 @@ class Driving(TypedDict, total=False):
         policy: In place of the orchestrator's.
         approve: Likewise.
         on_event: Called with each `Event`. The batch cannot be iterated.
-        on_result: Called with each call's `Result` as it comes.
         name: Names the batch's span. The driver then also names the calls that are to be stored,
             with `key`, and only a driver of the same name can resume the batch.
         undeclared_failures_skip: False lets later writes run after a call has failed whose tool
@@ -32,7 +31,6 @@ class Driving(TypedDict, total=False):
     policy: Policy | None
     approve: Approver | None
     on_event: Callable[[Event], None] | None
-    on_result: Callable[[Result], None] | None
     name: str
     undeclared_failures_skip: bool
 
@@ -66,7 +64,6 @@ class DrivenBatch(OpenBatch):
         driving = self._driving
         run.policy = driving.get("policy", run.policy)
         run.approve = driving.get("approve", run.approve)
-        run.on_result = driving.get("on_result")
         run.emit = None if (on_event := driving.get("on_event")) is None else _events_only(on_event)
         if "name" in driving:
             run.span_name = run.driver = driving["name"]

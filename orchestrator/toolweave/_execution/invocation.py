@@ -6,9 +6,10 @@ from typing import Any
 
 from .._base.calls import Error, Result
 from .._base.context import Context
-from .._base.errors import CHECK, well_formed
-from .._base.json import dump_value
+from .._base.errors import CHECK
 from .._base.requests import Middleware, Request
+from .._base.text import well_formed
+from .._base.values import dump_value
 from .._journal.format import digest
 from .call_state import CallState
 from .lifetime import LINEAGE

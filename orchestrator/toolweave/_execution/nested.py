@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._base.calls import Error, Result
-from .._base.errors import shorten
 from .._base.options import RunOptions
 from .._base.requests import Decisions, Request
+from .._base.text import shorten
 from .._journal.stored import StoredBatch
 from .attempt import ancestors
 from .call_state import CallState

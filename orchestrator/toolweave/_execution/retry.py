@@ -12,8 +12,8 @@ from .._base.errors import (
     as_tool_error,
     error_for_model,
     outcome_unknown,
-    shorten,
 )
+from .._base.text import shorten
 from .._planning.job import Job
 from .._scheduling.gate import MAX_PAUSE
 

@@ -11,7 +11,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from .._base.calls import Call, Error, Result, gather_items
+from .._base.calls import Call, Error, gather_items
 from .._base.options import RunOptions
 from .._base.requests import Decisions
 from .._permissions.approval import PAUSED
@@ -29,13 +29,8 @@ from .state import RunState
 
 
 class Run(RunState):
-    """One run of a batch whose calls execute in this process.
+    """One run of a batch whose calls execute in this process."""
 
-    Attributes:
-        on_result: Called with each call's result as it comes, but not with an item's.
-    """
-
-    on_result: Callable[[Result], None] | None = None
     _ranked = False
     _saving = False
     _pumping = False
@@ -298,8 +293,6 @@ class Run(RunState):
                 self.observer.left(call)
         if self.emit is not None:
             self.announce("finished", call, result)
-        if self.on_result is not None and step.parent is None:
-            self.on_result(result)
         for callback in call.on_done:
             callback()
 

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
+from .._base.caller import identity_of
 from .._base.calls import Result
-from .._base.context import identity_of
 from .._planning.job import Job
 from .._planning.records import BatchInfo
 from .._scheduling.keys import as_spelled

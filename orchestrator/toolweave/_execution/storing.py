@@ -8,8 +8,8 @@ from typing import cast
 
 import anyio
 
+from .._base.caller import identity_of
 from .._base.calls import Call, Error
-from .._base.context import identity_of
 from .._base.options import RunOptions
 from .._base.requests import Decisions
 from .._journal.ids import DerivedKey, check_id

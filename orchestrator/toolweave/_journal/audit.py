@@ -14,11 +14,12 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from .._base.caller import identity_of
 from .._base.calls import Result
-from .._base.context import identity_of
-from .._base.errors import MASK, shorten, well_formed
+from .._base.errors import MASK
 from .._base.json import jsonable
 from .._base.log import logger
+from .._base.text import shorten, well_formed
 from .._planning.records import BatchInfo, CallRecord
 
 Record = dict[str, Any]

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from .._base.context import UNRECOGNISABLE, identity_of
-from .._base.errors import shorten
+from .._base.caller import UNRECOGNISABLE, identity_of
+from .._base.text import shorten
 from .format import digest
 
 

@@ -12,8 +12,8 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 
+from .._base.caller import identity_of
 from .._base.calls import Call, Result
-from .._base.context import identity_of
 from .._base.options import RunOptions
 from .._base.requests import Decision
 from .._planning.records import BatchInfo, CallRecord

@@ -6,6 +6,7 @@ left half done on that loop would go on inside the thread's next request.
 
 import asyncio
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Coroutine
@@ -55,7 +56,10 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     if kept.loop.is_running():  # this call comes from an async tool of the batch on it
         kept = _KeptLoop()
     loop = kept.loop
-    task = loop.create_task(coroutine, context=copy_context())
+    context = copy_context()
+    if sniffio := sys.modules.get("sniffio"):  # or anyio would take this loop for the caller's trio
+        context.run(sniffio.current_async_library_cvar.set, None)
+    task = loop.create_task(coroutine, context=context)
     drive = _drive_in_another_thread if in_loop() else _drive
     with Interruptions(partial(loop.call_soon_threadsafe, task.cancel)):
         drive(loop, task)

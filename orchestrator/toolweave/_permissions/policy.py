@@ -6,10 +6,10 @@ Any doubt refuses the call, or asks a person.
 import inspect
 from typing import Any
 
+from .._base.caller import scopes_of
 from .._base.calls import Error
-from .._base.context import scopes_of
-from .._base.errors import listing
 from .._base.requests import Policy, Request, read_only_arguments
+from .._base.text import listing
 from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord
 

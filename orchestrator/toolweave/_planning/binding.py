@@ -9,7 +9,7 @@ from typing import Any
 from .._base.errors import MASK, Refusal, as_tool_error, mask
 from .._base.json import arguments_text, check_depth, leaves, parse_arguments
 from .._scheduling.claims import Claim
-from .._tools.coercion import Mismatch
+from .._tools.mismatch import Mismatch
 from .claiming import Claimer
 from .job import Job, Links
 from .references.evaluate import Document

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base.calls import Error
-from .._base.errors import Refusal, as_tool_error, listing, mask
+from .._base.errors import Refusal, as_tool_error, mask
+from .._base.text import listing
 from .._scheduling.claims import READ, WRITE, Claim
 from .._scheduling.keys import ALL_WRITES, ANYTHING
 from .config import Config

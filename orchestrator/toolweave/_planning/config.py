@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from .._base.errors import listing
 from .._base.options import Sizes
+from .._base.text import listing
 from .._tools.tool import AnyTool
 
 

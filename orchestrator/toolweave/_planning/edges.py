@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from .._base.errors import shorten
+from .._base.text import shorten
 from .._scheduling.claim_table import EXCLUSIVE, Lane, lanes_entered, lanes_opposed
 from .._scheduling.claims import READ, WRITE, Claim
 from .._scheduling.keys import ALL_WRITES, describe

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._base.calls import Call, Error
-from .._base.context import Hook
+from .._base.hooks import Hook
 from .._scheduling.claims import Claim
 from .._scheduling.limit import Need
 from .._tools.tool import AnyTool

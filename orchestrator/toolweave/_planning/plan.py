@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from .._base.errors import printable, shorten
+from .._base.text import printable, shorten
 from .._scheduling.claim_table import Lane, lanes_entered, lanes_opposed
 from .._scheduling.claims import Claim
 from .edges import Edge, Edges, describe_edge, direct_edges

@@ -6,13 +6,14 @@ from operator import attrgetter
 from typing import Any
 
 from .._base.calls import Call, Error
-from .._base.errors import Refusal, listing, nearest, shorten
+from .._base.errors import Refusal
 from .._base.json import arguments_text, parse_arguments
 from .._base.options import RunOptions
+from .._base.text import listing, nearest, shorten
 from .._scheduling.claims import WRITE, Claim
 from .._scheduling.keys import ANYTHING
 from .._scheduling.scheduler import ITEM_SPACE
-from .._tools.coercion import Mismatch
+from .._tools.mismatch import Mismatch
 from .binding import Binder
 from .config import Config
 from .job import Job, Links

@@ -23,7 +23,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from .._base.calls import Error
-from .._base.errors import listing, shorten
+from .._base.text import listing, shorten
 from .claim_table import ClaimTable, conflict
 from .claims import USE, WRITE, Claim
 

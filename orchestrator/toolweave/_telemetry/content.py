@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from .._base.errors import shorten, well_formed
+from .._base.text import shorten, well_formed
 from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord
 

@@ -25,7 +25,7 @@ from opentelemetry.trace import (
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from .._base.calls import CAUSES, Error
-from .._base.errors import well_formed
+from .._base.text import well_formed
 from .._planning.edges import Edge, Edges, describe_edge, direct_edges
 from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord

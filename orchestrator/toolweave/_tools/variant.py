@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from copy import copy
 from typing import Any, Protocol, TypedDict, Unpack
 
-from .._base.context import Hook
+from .._base.hooks import Hook
 from .._scheduling.claims import Claim
 from .tool import AnyTool
 

@@ -130,24 +130,19 @@ async def test_a_driver_supplies_answers_and_holds_pauses():
 
     orchestrator, ran = shop()
     async with open_batch(orchestrator, approve=approve) as batch:
+        batch.supply(call("write", "x"), error=Error("tool_error", "refused there"))
+        await batch.submit(call("write", "x"))
+    assert codes(batch.results) == ["tool_error", "skipped"]
+    async with open_batch(orchestrator, approve=approve) as batch:
         *_, paused, behind = batch.submit_all(
             [
                 Supplied(call("write"), "given"),
                 call("read", "{{call:1}}"),
-                Supplied(call("write", "x"), error=Error("tool_error", "refused there")),
-                call("write", "x"),
                 call("pay", "y"),
                 call("read", "y"),
             ]
         )
-    assert codes(batch.results) == [
-        "ok",
-        "ok",
-        "tool_error",
-        "skipped",
-        "needs_approval",
-        "skipped",
-    ]
+    assert codes(batch.results) == ["ok", "ok", "needs_approval", "skipped"]
     assert paused.paused and behind.paused and not batch.results.pending and ran == ["given"]
 
 

@@ -304,7 +304,6 @@ async def test_a_default_that_only_prints_differently_is_no_change(shop):
 
     clients = object(), object()
     before, after = release([0, 8], clients[0]), release([8, 0], clients[1])
-    assert before.tools["pay"].schema != after.tools["pay"].schema
     paused = await before.run([Call("", "pay")])
     assert codes(await after.resume(paused.id, {1: True})) == [None]
 

@@ -43,7 +43,7 @@ def work(kind: str, seconds: float) -> None:
 
 async def main():
     tools = [tool(work, name="write", writes="k", confirm=False), tool(work, name="read", reads=[])]
-    calls = [Call("", kind, {"kind": kind, "seconds": s}) for kind, s in [("write", 0.5), ("read", 99)]]
+    calls = [Call("", k, {"kind": k, "seconds": s}) for k, s in [("write", 0.5), ("read", 99)]]
     async with Orchestrator(tools).start(calls) as batch:
         await asyncio.to_thread(lambda: began.acquire() and began.acquire())
         batch.cancel()

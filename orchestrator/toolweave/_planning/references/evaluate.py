@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..._base.errors import Refusal, listing, shorten
+from ..._base.errors import Refusal
 from ..._base.json import loads, read_back
+from ..._base.text import listing, shorten
 from .schemas import may_have_key
 from .syntax import Path, Reference, Spread
 

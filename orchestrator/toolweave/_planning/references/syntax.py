@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
 
-from ..._base.errors import Refusal, shorten
+from ..._base.errors import Refusal
 from ..._base.json import loads
+from ..._base.text import shorten
 from ..._tools.annotations import Mark, Marks
 
 
