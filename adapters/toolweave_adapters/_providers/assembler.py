@@ -184,6 +184,10 @@ class Assembler(ABC):
     def _close(self) -> None:
         """Complete the draft's other parts, or remove those that could not be sent back."""
 
+    def has_news(self) -> bool:
+        """Whether a call is ready to be taken, or has been retracted."""
+        return bool(self.retracted or (self._waiting and self._waiting[0].complete))
+
     def take(self) -> Iterator[WrittenCall]:
         """The calls that are complete, and have not been given out yet."""
         while self._waiting and self._waiting[0].complete:

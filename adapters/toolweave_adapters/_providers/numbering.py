@@ -3,13 +3,9 @@
 The two differ when an echo is dropped, a call is withdrawn, a `run_batch` is opened or a script
 divides the turn. References are then renumbered. One that could mean two different calls is
 refused, never guessed.
-
-An echo is a call that repeats an earlier one's id, name and arguments. Some servers send one by
-mistake. Others give every call the same id, so a repeat after a conflicting write is no echo.
 """
 
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
@@ -17,17 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from toolweave import Call, Error, Orchestrator, Result, RunOptions
+from toolweave import Call, Error, Result, RunOptions
 from toolweave.lowlevel import (
     AnyTool,
-    Lane,
     Mark,
     Reference,
     Refusal,
     arguments_text,
-    claims_of,
-    lanes_entered,
-    lanes_opposed,
     may_refer,
     parse_arguments,
     retarget_references,
@@ -36,9 +28,10 @@ from toolweave.lowlevel import (
 )
 
 from .._common import read_result, run_batch
-from .._common.arguments import as_object, exact_text
+from .._common.arguments import exact_text
 from .._common.script_names import RUN_SCRIPT
 from .draft import WrittenCall
+from .echoes import Echoes
 from .sdk_values import Block
 from .settings import Settings
 
@@ -51,25 +44,6 @@ class _InnerCalls:
 
     earlier: list[WrittenCall] = field(default_factory=list)
     labelled: dict[str, list[WrittenCall]] = field(default_factory=dict)
-
-
-class _WriteIndex:
-    """Finds the latest write that conflicts with a call, without comparing every pair of calls."""
-
-    def __init__(self, orchestrator: Orchestrator, options: RunOptions, calls: list[Call]) -> None:
-        self._orchestrator, self._options, self._calls = orchestrator, options, calls
-        self._opposed: list[Collection[Lane]] = []
-        self._latest: dict[Lane, int] = {}
-
-    def latest_against(self, position: int) -> int:
-        """The position of the latest write that conflicts with this call, or 0."""
-        for call in self._calls[len(self._opposed) :]:
-            claims = claims_of(self._orchestrator, call, **self._options)
-            self._opposed.append(list(lanes_opposed(claims)))
-            tool = self._orchestrator.tools.get(call.name)
-            if tool is None or not tool.read_only:
-                self._latest |= dict.fromkeys(lanes_entered(claims), len(self._opposed))
-        return max((self._latest.get(lane, 0) for lane in self._opposed[position - 1]), default=0)
 
 
 class CallList:
@@ -89,7 +63,7 @@ class CallList:
 
     __slots__ = (
         *("calls", "scripts", "answered", "for_application", "refusals", "_settings", "_options"),
-        *("_own_tools", "_by_id", "_by_content", "_writes", "_as_written", "_labels", "_renumber"),
+        *("_own_tools", "_by_id", "_echoes", "_as_written", "_labels", "_renumber"),
     )
 
     def __init__(
@@ -104,9 +78,7 @@ class CallList:
         self._options = options
         self._own_tools = own_tools
         self._by_id: dict[str, WrittenCall] = {}
-        # For an id that is repeated: the calls that have it, by their name and arguments.
-        self._by_content: dict[str, dict[str, list[WrittenCall]]] = {}
-        self._writes: _WriteIndex | None = None
+        self._echoes: Echoes | None = None
         # One entry for each call that the model wrote. An echo's entry is its original.
         self._as_written: list[WrittenCall] = []
         self._labels: list[Collection[str]] = []
@@ -159,7 +131,8 @@ class CallList:
             written.id = self._new_id()
         elif written.id in self._by_id:
             self._renumber = True
-            if (original := self._echoed(written)) is not None:
+            self._echoes = self._echoes or Echoes(self._settings.runner, self._options, self.calls)
+            if original := self._echoes.original_of(written, self._by_id[written.id]):
                 return original
             written.id = self._new_id()
         self._by_id[written.id] = written
@@ -181,26 +154,6 @@ class CallList:
         if name != given:  # a reference to the call will spell the tool differently too
             self._renumber = True
         return f"{written.toolset}.{given}" if written.toolset else name
-
-    def _echoed(self, written: WrittenCall) -> WrittenCall | None:
-        """The earlier call that `written` is an echo of, if it is one."""
-        if written.id not in self._by_content:
-            first = self._by_id[written.id]
-            self._by_content[written.id] = {_content(first): [first]}
-        alike = self._by_content[written.id].setdefault(_content(written), [])
-        if alike and not self._overwritten(alike[-1]):
-            return alike[-1]
-        alike.append(written)
-        return None
-
-    def _overwritten(self, original: WrittenCall) -> bool:
-        """Whether a write that conflicts with `original` has come since."""
-        if self._writes is None:
-            self._writes = _WriteIndex(self._settings.runner, self._options, self.calls)
-        last = original.position + (original.size or 1) - 1
-        return any(
-            self._writes.latest_against(n) > last for n in range(original.position, last + 1)
-        )
 
     def _new_id(self) -> str:
         # Nine letters and digits, as Mistral demands; unique in the conversation, as Anthropic
@@ -280,7 +233,7 @@ class CallList:
             meant.update(call for call in labelled if call.position <= len(self.calls))
         elif labelled or word in self._by_id:
             meant = set(labelled) or {self._by_id[word]}
-            if not labelled and (other := self._other_with_id(word)):
+            if not labelled and self._echoes and (other := self._echoes.second_with(word)):
                 meant.add(other)
             tool = tool if len(meant) == 1 else None
         else:
@@ -309,11 +262,6 @@ class CallList:
             problem = "an earlier call has the same id"
         reference.fail(problem, "Make the call again with the value itself.")
 
-    def _other_with_id(self, id: str) -> WrittenCall | None:
-        """A call besides the first that was written with this id, and is no echo."""
-        alike = (call for calls in self._by_content.get(id, {}).values() for call in calls)
-        return next((call for call in alike if call is not self._by_id[id]), None)
-
 
 def refuse(calls: list[Call], refusals: dict[int, Error], position: int, error: Error) -> None:
     """Keep the call at `position` from running, while it keeps its place in the batch."""
@@ -340,11 +288,3 @@ def _escaped(value: Any, marks: Any) -> Any:
             for key, inner in value.items()
         }
     return value
-
-
-def _content(written: WrittenCall) -> str:
-    """Equal for calls that differ only in the spacing or order of their arguments."""
-    arguments = written.arguments or "{}"
-    broken = arguments if isinstance(arguments, str) else id(written)
-    content = [written.toolset, written.name, as_object(arguments) or broken]
-    return json.dumps(content, sort_keys=True)

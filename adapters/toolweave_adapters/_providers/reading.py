@@ -78,7 +78,8 @@ class EventReader:
                 f"Event {self._count} of the stream is not one that {format.name} "
                 f"reads: {type(error).__name__}: {error}."
             ) from error
-        self._collect()
+        if self._assembler.has_news():
+            self._collect()
         return text
 
     def close(self, failure: str | None = None) -> None:
@@ -108,7 +109,7 @@ class EventReader:
 
 
 class LiveStream(EventReader):
-    """An `EventReader` that fetches its events itself, one each time it is asked.
+    """An `EventReader` that fetches its events itself, when it is asked to.
 
     Attributes:
         emit: Is given each event, if anyone is watching.
@@ -123,19 +124,18 @@ class LiveStream(EventReader):
         self.failure: Exception | None = None
 
     async def advance(self) -> None:
-        """Read one more event, or find that the turn has ended."""
+        """Read on until there is a new call or more of a script, or the turn has ended."""
         if self._events is None:
             self._events = events_of(self._stream)
+        calls, count = self._calls.calls, len(self._calls.calls)
         try:
-            try:
-                event = await self._events.__anext__()
-            except StopAsyncIteration:
-                self.close()
-                return
-            text = self.feed(event)
-            if self.emit is not None:
-                self.emit(ModelEvent("text" if text else "provider", text or "", event))
-            return
+            async for event in self._events:
+                text = self.feed(event)
+                if self.emit is not None:
+                    self.emit(ModelEvent("text" if text else "provider", text or "", event))
+                if len(calls) > count or self.script.call is not None:
+                    return
+            self.close()
         except Overflow as error:
             self.close(str(error))
         except Exception as error:

@@ -62,23 +62,16 @@ def _with_readers(settings: Settings, options: RunOptions) -> RunOptions:
 class StepRunner:
     """Runs one turn's steps, and gathers their results.
 
-    Args:
-        emit: Is given the calls' events, if anyone is watching.
-
     Attributes:
+        emit: Is given the calls' events, if anyone is watching.
         calls: The calls of the turn. A stream adds to the same list.
         scripts: The positions of the scripts among them.
         refusals: By position, why the adapter keeps a call from running.
         answer: The final answer, if the turn's last step is a script that gave one.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        options: RunOptions,
-        session: "Session | None",
-        emit: Callable[[Event], None] | None,
-    ) -> None:
+    def __init__(self, settings: Settings, options: RunOptions, session: "Session | None") -> None:
+        self.emit: Callable[[Event], None] | None = None
         self.calls: list[Call] = []
         self.scripts: list[int] = []
         self.refusals: dict[int, Error] = {}
@@ -86,7 +79,6 @@ class StepRunner:
         self._settings = settings
         self._options = options
         self._session = session
-        self._emit = emit
         self._finished: list[Result] = []
         self._latest = Results([], "")
         self._cancelled = False
@@ -147,9 +139,9 @@ class StepRunner:
         """Resume the step that paused. What it gives says, to `restore`, which step that was."""
         options = cast(ResumeOptions, self._step_options())
         if is_script(id):
-            resume = partial(self._own_session().resume, id, decisions, on_event=self._emit)
+            resume = partial(self._own_session().resume, id, decisions, on_event=self.emit)
             return await self._in_scope(partial(resume, **options)) or self._latest
-        if self._emit is None:
+        if self.emit is None:
             return await self._settings.runner.resume(id, decisions, **options)
         return await self._watch(self._settings.runner.start_resume(id, decisions, **options))
 
@@ -225,11 +217,11 @@ class StepRunner:
                 self._batch, self._cancel_step = batch, batch.cancel
                 if self._cancelled:
                     batch.cancel()
-                if self._emit is not None:
+                if self.emit is not None:
                     async for event in batch:
                         if event.result and (refusal := self.refusals.get(start + event.position)):
                             explain(event.result, refusal)
-                        self._emit(event)
+                        self.emit(event)
         finally:
             self._batch = self._cancel_step = None
         return batch.results
@@ -239,7 +231,7 @@ class StepRunner:
         if key := options.get("key"):
             options["key"] = type(key)(f"{key}/script")
         run = self._own_session().run
-        return await self._in_scope(partial(run, code, on_event=self._emit, **options))
+        return await self._in_scope(partial(run, code, on_event=self.emit, **options))
 
     async def _in_scope(self, run: Callable[[], Any]) -> "Outcome | None":
         """Run or resume a script so that `cancel` stops it, and give its outcome so far."""
@@ -248,6 +240,8 @@ class StepRunner:
         self._cancel_step = scope.cancel
         try:
             with scope:
+                if self._cancelled:
+                    scope.cancel()
                 return cast("Outcome", await run())
         finally:
             self._cancel_step = None

@@ -1,7 +1,6 @@
 """One turn from start to end: a new one, or one that was paused."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from toolweave import Decisions, Event, Results, ResumeOptions, RunOptions
@@ -81,7 +80,8 @@ class NewTurn:
         """Run the turn. Raises what its stream raised, once the calls have ended."""
         calls, stream = self._calls, self._stream
         options: RunOptions = {**self._options, "attachment": self._stored}
-        self._steps = steps = StepRunner(self._settings, options, self._session, emit)
+        self._steps = steps = StepRunner(self._settings, options, self._session)
+        steps.emit = emit
         steps.calls, steps.scripts, steps.refusals = calls.calls, calls.scripts, calls.refusals
         if self._cancelled:
             steps.cancel()
@@ -154,16 +154,13 @@ class ResumedTurn:
     ) -> None:
         self._settings, self._id, self._decisions = settings, id, decisions
         self._caller = options.get("caller")
-        self._make_steps = partial(StepRunner, settings, cast(RunOptions, options), session)
-        self._steps: StepRunner | None = None
-        self._cancelled = False
+        self._steps = StepRunner(settings, cast(RunOptions, options), session)
         self.turn: Turn | None = None
 
     async def execute(self, emit: Emit | None) -> Turn:
         """Resume the step that paused, and run any that follow it."""
-        self._steps = steps = self._make_steps(emit)
-        if self._cancelled:
-            steps.cancel()
+        steps = self._steps
+        steps.emit = emit
         resumed = await steps.resume(self._id, self._decisions)
         paused = self._load(resumed.attachment)
         steps.refusals = paused.refusals
@@ -187,10 +184,7 @@ class ResumedTurn:
 
     def cancel(self, position: int | None = None) -> None:
         """Cancel the calls, or one call."""
-        if self._steps is not None:
-            self._steps.cancel(position)
-        elif position is None:
-            self._cancelled = True
+        self._steps.cancel(position)
 
     def _load(self, attachment: str | None) -> PausedTurn:
         name = self._settings.format.name

@@ -267,3 +267,18 @@ def test_streamed_code_is_decoded_up_to_its_last_whole_line(code, size, escaped)
     for piece in every(size)(json.dumps({"code": code}, ensure_ascii=escaped)):
         decoder.add(call, piece)
     assert decoder.take() == code[: code.rfind("\n") + 1]
+
+
+@pytest.mark.parametrize("paused", [script("refund(1)"), refund(1)], ids=["script", "call"])
+async def test_a_turn_cancelled_as_it_starts_or_resumes_writes_nothing(paused):
+    shop = Shop()
+    adapter = CHAT.adapter(shop.orchestrator, scripts=True)
+    calls = [paused, script("note('a')", "t")]
+    async with adapter.start(CHAT.whole(calls[::-1])) as started:
+        started.cancel()
+    turn = await adapter.run(CHAT.whole(calls))
+    async with adapter.start_resume(turn.results.id, approving(turn)) as resumed:
+        resumed.cancel()
+    assert not shop.writes
+    for batch in (started, resumed):
+        assert [one.answer["ok"] for one in CHAT.check(batch.turn.messages)] == [False, False]

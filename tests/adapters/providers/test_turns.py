@@ -566,3 +566,10 @@ async def test_a_generator_that_relays_events_may_be_closed_by_another_task():
     async with anyio.create_task_group() as group:
         group.start_soon(events.aclose)
     assert batch.results[0].error.code == "cancelled"
+
+
+async def test_a_whole_turn_cancelled_at_once_is_answered_and_runs_nothing(wire):
+    shop = Shop()
+    async with wire.adapter(shop.orchestrator).start(wire.whole([("a", "note", {})])) as batch:
+        batch.cancel()
+    assert wire.check(batch.turn.messages)[0].answer["error"] == "cancelled" and not shop.ran
