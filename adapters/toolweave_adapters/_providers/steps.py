@@ -99,7 +99,7 @@ class StepRunner:
     def results(self) -> Results:
         """One result for each call that was reached, under the id of the latest step."""
         latest = self._latest
-        if not self.scripts:
+        if latest.id and not self.scripts:  # it has no id if it was cancelled before it began
             return latest
         error = _WAITING if latest.pending else not_run("cancelled")
         rest = [self._refused(n, error) for n in range(len(self._finished), len(self.calls))]
