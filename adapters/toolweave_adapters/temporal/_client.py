@@ -1,87 +1,118 @@
 """An orchestrator whose batches run on Temporal's workers."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack, cast
+import asyncio
+import time
+from typing import Any
 
 from temporalio.client import Client
 
-from toolweave import Batch, Decision, Orchestrator, Results
-from toolweave._base.calls import Decisions
-from toolweave._base.options import ResumeOptions, RunOptions
-from toolweave._execution.feed import Calls, feed, outcome
-from toolweave._orchestrator import _check
+from toolweave import Call, Orchestrator, Request
+from toolweave._durable.answers import pending_request
+from toolweave._durable.client import RemoteOrchestrator, RemoteRun
+from toolweave._durable.messages import restore_caller
+from toolweave.lowlevel import engine_of, identity_of
 
-from ._activities import plain
-from ._messages import TASK_QUEUE
-from ._remote import Remote
-from ._room import MAX_VALUE
+from ._budget import MAX_VALUE
+from ._connection import WorkflowConnection
+from ._messages import ID_PREFIX, TASK_QUEUE, WORKFLOW, Waiting
+from ._secrets import refuse_plaintext_secrets
+from ._service import Service, unless_gone
 
 _MIN_VALUE = 32_000
-"""Room for the longest error."""
+"""Enough for the longest error."""
+_QUERIES = 16
+"""How many workflows `pending` asks at once."""
 
 
-class TemporalOrchestrator(Orchestrator):
-    """Runs each batch as a workflow. Use it wherever an orchestrator goes, on asyncio.
+def TemporalOrchestrator(
+    orchestrator: Orchestrator,
+    client: Client,
+    *,
+    task_queue: str = TASK_QUEUE,
+    worker_timeout: float = 15.0,
+    max_value_size: int = MAX_VALUE,
+    plaintext_secrets: bool = False,
+) -> Orchestrator:
+    """An orchestrator that runs each batch as a workflow. Use it on asyncio.
+
+    Example:
+        ```python
+        durable = TemporalOrchestrator(orchestrator, await Client.connect("localhost:7233"))
+        results = await durable.run(calls, caller="ann", key=response.id)
+        ```
 
     Args:
         orchestrator: Describes the tools to a model. The workers' own is the one that runs them.
+        client: Connected to Temporal.
+        task_queue: The queue that the workers take from.
         worker_timeout: Seconds of silence after which a worker counts as lost.
         max_value_size: Bytes that one call's result may take. The lower it is, the more of a
             batch's calls can run at once.
+        plaintext_secrets: Let Temporal store secrets although the client has no codec.
+
+    Raises:
+        ValueError: A tool takes or returns a secret, and nothing would encrypt it.
     """
-
-    def __init__(
-        self,
-        orchestrator: Orchestrator,
-        client: Client,
-        *,
-        task_queue: str = TASK_QUEUE,
-        worker_timeout: float = 15.0,
-        max_value_size: int = MAX_VALUE,
-    ) -> None:
-        if not isinstance(orchestrator, Orchestrator) or not isinstance(client, Client):
-            raise TypeError("TemporalOrchestrator takes an Orchestrator and a connected Client")
-        if not 1 <= worker_timeout <= 3600:
-            raise ValueError("worker_timeout must be from 1 to 3600 seconds")
-        if not _MIN_VALUE <= max_value_size <= MAX_VALUE:
-            raise ValueError(f"max_value_size must be from {_MIN_VALUE:,} to {MAX_VALUE:,}")
-        vars(self).update(vars(orchestrator))
-        self.client, self.task_queue = client, task_queue
-        self.worker_timeout, self.max_value_size = worker_timeout, max_value_size
-
-    async def run(self, calls: Calls, **options: Unpack[RunOptions]) -> Results:
-        """Run a batch, and answer every call. A stream is read to its end first."""
-        _check(options, RunOptions)
-        run = Remote(self, options)
-        feed(run, calls)
-        return await outcome(run)
-
-    def start(self, calls: Calls, **options: Unpack[RunOptions]) -> Batch:
-        """`run`, with events and a way to cancel. Use it in `async with`."""
-        _check(options, RunOptions)
-        return Batch(lambda: Remote(self, options), calls)
-
-    async def resume(
-        self, results_id: str, decisions: Decisions, **options: Unpack[ResumeOptions]
-    ) -> Results:
-        """Continue a paused batch, from any process. With no decisions, wait for any batch.
-
-        Raises:
-            LookupError: Temporal has no such batch.
-            PermissionError: It is another caller's.
-            ValueError: A decision is on a call that did not ask for approval.
-        """
-        _check(options, ResumeOptions)
-        run = Remote(self, cast(RunOptions, options))
-        await run.reopen(results_id, _by_place(decisions))
-        return await outcome(run)
+    if not isinstance(orchestrator, Orchestrator) or not isinstance(client, Client):
+        raise TypeError("TemporalOrchestrator takes an Orchestrator and a connected Client")
+    if not isinstance(task_queue, str) or not isinstance(plaintext_secrets, bool):
+        raise TypeError("task_queue= takes a name, and plaintext_secrets= True or False")
+    if not 1 <= worker_timeout <= 3600:
+        raise ValueError("worker_timeout must be from 1 to 3600 seconds")
+    if not isinstance(max_value_size, int) or not _MIN_VALUE <= max_value_size <= MAX_VALUE:
+        raise ValueError(f"max_value_size must be an integer from {_MIN_VALUE:,} to {MAX_VALUE:,}")
+    if not plaintext_secrets:
+        refuse_plaintext_secrets(engine_of(orchestrator), client)
+    service = Service(client, task_queue, worker_timeout, max_value_size)
+    return RemoteOrchestrator(orchestrator, _Backend(service, plaintext_secrets))
 
 
-def _by_place(decisions: Mapping[Any, bool | Decision]) -> list[tuple[str, Decision]]:
-    placed = []
-    for where, given in decisions.items():
-        if not isinstance(given, bool | Decision):
-            raise TypeError(f"the decision on call {where} must be True, False or a Decision")
-        place = ".".join(map(str, where)) if type(where) is tuple else str(where)
-        placed.append((place, plain(given) if isinstance(given, Decision) else Decision(given)))
-    return placed
+class _Backend:
+    """The core's `Backend`, on Temporal."""
+
+    def __init__(self, service: Service, plaintext_secrets: bool) -> None:
+        self._service = service
+        self._plaintext_secrets = plaintext_secrets
+
+    def connect(self, run: RemoteRun) -> WorkflowConnection:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            message = "Temporal's client needs asyncio; on trio, use run_sync in a thread"
+            raise RuntimeError(message) from None
+        if run.info.deps is not None:
+            raise TypeError("deps= cannot travel to another process; give it to create_worker")
+        if not self._plaintext_secrets:  # `with_tools` may have brought other tools
+            refuse_plaintext_secrets(run.engine, self._service.client)
+        return WorkflowConnection(self._service, run)
+
+    async def pending(self, caller: Any) -> list[Request]:
+        service = self._service
+        wanted = f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus = 'Running'"
+        found = [
+            (one.start_time, one.id.removeprefix(ID_PREFIX))
+            async for one in service.client.list_workflows(wanted)
+            if one.task_queue == service.task_queue
+        ]
+        ids, requests = [batch_id for _, batch_id in sorted(found)], []
+        with service.expecting_workers(None):
+            for first in range(0, len(ids), _QUERIES):
+                asking = (self._requests(one, caller) for one in ids[first : first + _QUERIES])
+                requests += [one for its_own in await asyncio.gather(*asking) for one in its_own]
+        return [request for request in requests if (request.expires or 0) >= time.time()]
+
+    async def _requests(self, batch_id: str, caller: Any) -> list[Request]:
+        requests: dict[str, Request] = {}
+        more = True
+        with unless_gone():
+            while more:
+                page = await self._service.query(batch_id, Waiting, "pending", " ".join(requests))
+                owner, more = identity_of(restore_caller(page.caller)), page.more
+                if caller is not None and identity_of(caller) != owner:
+                    break
+                for call_id, name, news in page.requests:
+                    named = owner if caller is None else caller
+                    requests[news.name] = pending_request(
+                        batch_id, named, Call(call_id, name), news
+                    )
+        return sorted(requests.values(), key=lambda one: (one.position, one.item or 0))

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 from temporalio.client import Client
 from temporalio.worker import Worker
 
 from toolweave import Orchestrator
+from toolweave._durable.worker import CallWorker
+from toolweave.lowlevel import derive, engine_of
 
 from ._activities import Activities
+from ._budget import MAX_CALLS, MAX_HISTORY, MAX_VALUE
 from ._messages import TASK_QUEUE
-from ._room import MAX_CALLS, MAX_HISTORY, MAX_VALUE
-from ._tracing import Continuing
+from ._secrets import refuse_plaintext_secrets
 from ._workflow import BatchWorkflow
 
 _DEFAULTS: dict[str, Any] = {
@@ -32,25 +34,40 @@ def create_worker(
     *,
     task_queue: str = TASK_QUEUE,
     deps: Callable[[Any], Any] | None = None,
+    plaintext_secrets: bool = False,
     **options: Any,
 ) -> Worker:
     """A worker that runs durable batches with this orchestrator's tools, rules and limits.
 
+    Example:
+        ```python
+        await create_worker(orchestrator, await Client.connect("localhost:7233")).run()
+        ```
+
     Args:
+        orchestrator: Give all the workers of a queue the same tools.
+        client: Connected to Temporal.
+        task_queue: The queue to take work from.
         deps: Given a batch's caller, returns the `deps` that its tools and keys see.
+        plaintext_secrets: Let Temporal store secrets although the client has no codec.
         options: For Temporal's `Worker`.
+
+    Raises:
+        ValueError: A tool takes or returns a secret, and nothing would encrypt it.
     """
-    host = orchestrator.with_tools(orchestrator.tools.values())
-    host.observers = []  # they would take each call for a batch
-    host.tracer_provider = cast(Any, Continuing(host.tracer_provider))
-    sizes = host.sizes
-    host.sizes = replace(
+    if deps is not None and not callable(deps):
+        raise TypeError("deps= takes a function from a batch's caller to its deps")
+    sizes = orchestrator.sizes
+    sizes = replace(
         sizes,
         max_calls=min(sizes.max_calls, MAX_CALLS),
         max_resolved_size=min(sizes.max_resolved_size, MAX_VALUE),
         max_batch_size=min(sizes.max_batch_size, MAX_HISTORY),
     )
-    own = Activities(host, deps)
+    engine = engine_of(derive(orchestrator, sizes=sizes))
+    if plaintext_secrets is not True:
+        refuse_plaintext_secrets(engine, client)
+    own = Activities(CallWorker(engine, deps), client)
     return Worker(
         client,
         task_queue=task_queue,

@@ -1,4 +1,4 @@
-"""A batch as a workflow: one round for each `run` or `resume`, and durable waits between them.
+"""A batch as a workflow: one run for each `run` or `resume`, and durable waits between them.
 
 Clients write by signal and read by query, which unlike updates add nothing to the history however
 long they watch. They learn when to ask by following that history.
@@ -6,7 +6,7 @@ long they watch. They learn when to ask by following that history.
 
 import asyncio
 import json
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -15,41 +15,57 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from toolweave._base.calls import Decision, Error
-from toolweave._execution.run import CANCELLED
+from toolweave import Decision, Error
+from toolweave._durable.messages import News, restore_caller
+from toolweave._execution.lifetime import CANCELLED
+from toolweave._permissions.approval import EXPIRED
+from toolweave.lowlevel import identity_of
 
-from ._messages import VERSION, Admission, Asker, Order, Page, Stop, Visit, fitting, pack, unpack
-from ._records import EXPIRED, Record, Records
-from ._room import MAX_PAYLOAD, MAX_SECONDS, Room
-from ._round import Round
+from ._budget import MAX_PAYLOAD, MAX_SECONDS, HistoryBudget
+from ._codec import fitting, pack, unpack
+from ._driver import Driver
+from ._messages import (
+    VERSION,
+    WORKFLOW,
+    Admission,
+    BatchInput,
+    Page,
+    ProgressReport,
+    RunInput,
+    Stop,
+    Waiting,
+)
+from ._run_state import RunState
+from ._state import DurableBatch
 
 _READING_TIME = 60.0
 
 
 # The sandbox would import pydantic and the core anew for every batch. The tests replay histories
 # from other processes instead. A message that cannot be read fails the batch, and does not hang it.
-@workflow.defn(name="toolweave.batch", sandboxed=False, failure_exception_types=[ValueError])
+@workflow.defn(name=WORKFLOW, sandboxed=False, failure_exception_types=[ValueError])
 class BatchWorkflow:
     """What the workers run. Give it to Temporal's `Replayer` to check a history."""
 
     @workflow.init
     def __init__(self, packed: RawValue) -> None:
-        if (version := json.loads(packed.payload.data)["version"]) != VERSION:
-            message = f"the batch is in format {version}, and this worker reads {VERSION}"
+        if (version := json.loads(packed.payload.data)["version"]) > VERSION:
+            message = f"the batch is in format {version}, and this worker reads up to {VERSION}"
             raise ApplicationError(message, non_retryable=True)
-        order = unpack(Order, packed)
-        self._records = Records(order, Room(order.max_value_size))
-        self._records.room.receive(len(packed.payload.data))
-        self._visits = deque([order.visit])
-        self._stops: dict[str, Error] = {}
-        self._rounds: dict[str, Round] = {}
-        self._latest: Round | None = None
+        given = unpack(BatchInput, packed)
+        self._batch = DurableBatch(given, HistoryBudget(given.max_value_size))
+        self._batch.budget.receive(len(packed.payload.data))
+        self._queued = deque([given.run])
+        self._early_stops: defaultdict[str, list[Stop]] = defaultdict(list)
+        self._drivers: dict[str, Driver] = {}
+        self._latest: Driver | None = None
         self._waits = 0
         self._cancelled = False
         self._closed = False
 
     @workflow.run
     async def run(self, packed: RawValue) -> RawValue:
+        """Returns the first page of the last run's news."""
         serving = asyncio.create_task(self._serve())
         while not serving.done():
             try:
@@ -61,145 +77,173 @@ class BatchWorkflow:
         return pack(self._page(serving.result()))
 
     async def _serve(self) -> str:
-        """Returns the last visit."""
+        """Returns the id of the last run."""
         while True:
-            visit = self._visits.popleft()
-            latest = await self._round(visit)
-            if not await self._rest(latest):
+            run = self._queued.popleft()
+            if not await self._rest(await self._drive(run)):
                 break
         self._closed = True
-        if self._page(visit.id).more:
+        if self._page(run.id).more:
             # A query replays a closed workflow's whole history, and there is one for each page.
             await self._idle("finished", _READING_TIME, lambda: False)
-        return visit.id
+        return run.id
 
-    async def _round(self, visit: Visit) -> Round:
-        for record in self._records.asked.values():
-            if record.decision is None and workflow.time() > (record.expires or 0):
-                record.decision = EXPIRED
-        for record, decision in self._decisions(visit).items():
-            record.decision = decision
-        self._latest = self._rounds[visit.id] = latest = Round(self._records, visit)
-        if reason := CANCELLED if self._cancelled else self._stops.get(visit.id):
-            latest.abort(reason)
-        if visit.timeout is None:
-            await latest.run()
-            return latest
-        late = Error("timeout", f"The batch did not finish within {visit.timeout:g} s.", True)
-        left = min(visit.timeout, MAX_SECONDS)
-        if len(self._rounds) == 1:  # the wait for a worker counts
+    async def _drive(self, run: RunInput) -> RunState:
+        self._take_decisions(run.decisions)
+        self._latest = self._drivers[run.id] = driver = Driver(self._batch, run)
+        if self._cancelled:
+            driver.abort(CANCELLED)
+        for stop in self._early_stops.pop(run.id, ()):
+            driver.stop(stop)
+        if run.timeout is None:
+            await driver.run()
+            return driver.state
+        late = Error("timeout", f"The batch did not finish within {run.timeout:g} s.", True)
+        left = min(run.timeout, MAX_SECONDS)
+        if len(self._drivers) == 1:  # the wait for a worker counts
             left -= (workflow.now() - workflow.info().workflow_start_time).total_seconds()
         if left <= 0:
-            latest.abort(late)
-        timer = asyncio.get_running_loop().call_later(max(left, 1e-3), latest.abort, late)
-        await latest.run()
+            driver.abort(late)
+        timer = asyncio.get_running_loop().call_later(max(left, 1e-3), driver.abort, late)
+        await driver.run()
         timer.cancel()
-        return latest
+        return driver.state
 
-    async def _rest(self, latest: Round) -> bool:
-        """Wait for a reason to run another round. Returns False if there will be none."""
-        records = self._records
-        assert records.plan is not None
+    def _take_decisions(self, decisions: list[tuple[str, Decision]]) -> None:
+        batch = self._batch
+        for call in batch.asked.values():
+            if call.decision is None and workflow.time() > (call.expires or 0):
+                call.decision = EXPIRED
+        if batch.input.version == 1:  # its history may hold one approval for several items
+            decisions = [
+                (asked, decision)
+                for place, decision in sorted(decisions, key=lambda pair: "." in pair[0])
+                for asked in batch.asked
+                if place in (asked, asked.partition(".")[0])
+            ]
+        # More items may have asked since `admit` let these through. They then stay pending.
+        with suppress(ValueError):
+            for place, decision in batch.standing(decisions, workflow.time()).items():
+                batch.asked[place].decision = decision
+
+    async def _rest(self, latest: RunState) -> bool:
+        """Wait for a reason to run again. Returns False if there will be none."""
+        batch = self._batch
+        assert batch.plan is not None
         # What was cut short can be finished by whoever has its key, or the id of its pause.
-        findable = records.order.visit.fingerprint is not None or bool(records.asked)
+        findable = batch.input.run.fingerprint is not None or bool(batch.asked)
         if self._cancelled or not (latest.paused or (latest.left_open and findable)):
             return False
         expires = min(
-            (record.expires for record in latest.paused if record.expires),
-            default=workflow.time() + records.plan.approval_ttl,
+            (call.expires for call in latest.paused if call.expires),
+            default=workflow.time() + batch.plan.approval_ttl,
         )
         state = "needs approval" if latest.paused else "cut short"
-        await self._idle(state, expires - workflow.time(), lambda: bool(self._visits))
-        if not self._visits:
+        await self._idle(state, expires - workflow.time(), lambda: bool(self._queued))
+        if not self._queued:
             if latest.aborted or not latest.paused:
                 return False
-            for record in latest.paused:
-                if not self._cancelled and (record.expires or 0) <= expires:
-                    record.decision = EXPIRED
-            self._visits.append(
-                replace(latest.visit, id=f"after {len(self._rounds)}", timeout=None)
-            )
+            for call in latest.paused:
+                if not self._cancelled and (call.expires or 0) <= expires:
+                    call.decision = EXPIRED
+            name = f"after {len(self._drivers)}"
+            self._queued.append(replace(latest.input, id=name, timeout=None, watched=False))
         return True
 
     async def _idle(self, state: str, seconds: float, woken: Callable[[], bool]) -> None:
         # Besides showing in Temporal's lists, this is the event that clients wait for.
         workflow.upsert_memo({"last wait": state})
         self._waits += 1
-        self._records.room.spend(0)
+        self._batch.budget.spend(0)
         if not woken():
             with suppress(TimeoutError):
                 await workflow.wait_condition(
                     lambda: woken() or self._cancelled, timeout=max(seconds, 1e-3)
                 )
-            self._records.room.new_task()
+            self._batch.budget.new_task()
 
-    def _asked(self, place: str) -> list[Record]:
-        asked = self._records.asked
-        if place in asked:
-            return [asked[place]]
-        return [record for name, record in asked.items() if name.startswith(f"{place}.")]
+    def _mismatch(self, run: RunInput) -> Admission | None:
+        """The refusal of a run that is another caller's, or has other calls under the same key."""
+        given = self._batch.input
+        ours, theirs = (identity_of(restore_caller(one.caller)) for one in (given.run, run))
+        if ours != theirs:
+            return Admission(("caller", f"batch '{given.batch}' belongs to another caller"))
+        if run.fingerprint not in (None, given.run.fingerprint):
+            message = "this key was already used for a batch with different calls"
+            return Admission(("value", message))
+        return None
 
-    def _decisions(self, visit: Visit) -> dict[Record, Decision]:
-        """Those that change something. One for an item overrides one for its whole call."""
-        ordered = sorted(visit.decisions, key=lambda pair: "." in pair[0])
-        given = {record: decision for place, decision in ordered for record in self._asked(place)}
-        return {record: decision for record, decision in given.items() if record.takes(decision)}
+    def _page(self, run_id: str, seen: Collection[str] = ()) -> Page:
+        # A run that came as the batch was closing has no driver of its own.
+        driver = self._drivers.get(run_id, self._latest if self._closed else None)
+        if driver is None:
+            return Page(run_id, [], False, False)
+        unseen = [news for news in driver.state.news if news.name not in seen]
+        fitted = fitting(unseen, MAX_PAYLOAD)
+        more = len(fitted) < len(unseen)
+        return Page(run_id, fitted, more, driver.state.ended and not more)
 
-    def _admit(self, visit: Visit) -> Admission:
-        order, latest = self._records.order, self._latest
-        if _identity(visit.caller) != _identity(order.visit.caller):
-            return Admission(("caller", f"batch '{order.batch}' belongs to another caller"))
-        if visit.fingerprint not in (None, order.visit.fingerprint):
-            return Admission(
-                ("value", "this key was already used for a batch with different calls")
-            )
-        for place, _ in visit.decisions:
-            if not self._asked(place):
-                return Admission(("value", f"call {place} of this batch did not ask for approval"))
+    @workflow.query
+    def admit(self, packed: RawValue) -> RawValue:
+        """What would become of this run, if it were sent."""
+        run, given = unpack(RunInput, packed), self._batch.input
+        if (refusal := self._mismatch(run)) is not None:
+            return pack(refusal)
+        try:
+            decided = self._batch.standing(run.decisions, workflow.time())
+        except ValueError as error:
+            return pack(Admission(("value", str(error))))
         admission = Admission(waits=self._waits)
-        if visit.fingerprint is None:
-            admission.calls = [call[:2] for call in order.calls]
-            admission.attachment = order.attachment
-        if latest is not None and latest.ended:
-            news = self._decisions(visit)
-            if self._closed or not (news or latest.left_open or self._visits):
-                admission.answered_by = latest.visit.id
-        return admission
-
-    def _page(self, visit: str, seen: Collection[str] = ()) -> Page:
-        # A visit that came as the batch was closing has no round of its own.
-        found = self._rounds.get(visit, self._latest if self._closed else None)
-        if found is None:
-            return Page(visit, [], False, False)
-        unseen = [entry for entry in found.log if entry.name not in seen]
-        entries = fitting(unseen, MAX_PAYLOAD)
-        more = len(entries) < len(unseen)
-        return Page(visit, entries, more, found.ended and not more)
+        if run.fingerprint is None:
+            admission.calls = [call[:2] for call in given.calls]
+            admission.attachment = given.attachment
+        if self._latest is not None and (latest := self._latest.state).ended:
+            has_work = decided or latest.left_open or self._queued
+            if self._closed or not has_work:
+                admission.answered_by = latest.input.id
+        return pack(admission)
 
     @workflow.query
-    def admit(self, visit: RawValue) -> RawValue:
-        return pack(self._admit(unpack(Visit, visit)))
-
-    @workflow.query
-    def read(self, visit: str, seen: str) -> RawValue:
+    def read(self, run_id: str, seen: str) -> RawValue:
+        """A page of the run's news, without those named in `seen`."""
         # Not an offset: a worker that replays for a query may run ahead of the workflow's next
-        # task, which can then find more calls finished, and log them in another order.
-        return pack(self._page(visit, set(seen.split())))
+        # task, which can then find more calls finished, and announce them in another order.
+        return pack(self._page(run_id, set(seen.split())))
 
-    @workflow.signal
-    def visit(self, packed: RawValue) -> None:
-        visit = unpack(Visit, packed)
-        self._records.room.receive(len(packed.payload.data))
-        if self._admit(visit).problem is None:
-            self._visits.append(visit)
+    @workflow.query
+    def pending(self, seen: str) -> RawValue:
+        """A page of the requests that can still be decided, without those named in `seen`."""
+        batch, skipped = self._batch, set(seen.split())
+        waiting = []
+        for call in batch.asked.values() if not self._closed else ():
+            position = call.planned.position
+            news = News(position, call.item, 0.0, pending=batch.pending(call))
+            if call.decision is None and call.outcome is None and news.name not in skipped:
+                call_id, name, _ = batch.input.calls[position - 1]
+                waiting.append((call_id, name, news))
+        fitted = fitting(waiting, MAX_PAYLOAD)
+        return pack(Waiting(batch.input.run.caller, fitted, len(fitted) < len(waiting)))
+
+    @workflow.signal(name="visit")  # as format 1 named it
+    def run_again(self, packed: RawValue) -> None:
+        """Queue a `resume`, or a repeat by key."""
+        run = unpack(RunInput, packed)
+        self._batch.budget.receive(len(packed.payload.data))
+        if self._mismatch(run) is None:
+            self._queued.append(run)
 
     @workflow.signal
     def stop(self, packed: RawValue) -> None:
+        """End a run early, or one of its calls."""
         stop = unpack(Stop, packed)
-        self._stops[stop.visit] = stop.reason
-        if stop.visit in self._rounds:
-            self._rounds[stop.visit].abort(stop.reason)
+        if stop.run in self._drivers:
+            self._drivers[stop.run].stop(stop)
+        else:
+            self._early_stops[stop.run].append(stop)
 
-
-def _identity(caller: Asker | None) -> tuple[str, str | None] | None:
-    return (caller.id, caller.tenant) if caller else None
+    @workflow.signal
+    def progress(self, packed: RawValue) -> None:
+        """A call's worker reports what the tool gave to `Context.progress`."""
+        self._batch.budget.receive_report(len(packed.payload.data))
+        if self._latest is not None:
+            self._latest.state.progressed(unpack(ProgressReport, packed))

@@ -34,10 +34,11 @@ def serve(client, queue):
     """Runs a worker in this process, and gives the orchestrator that sends it batches."""
 
     @asynccontextmanager
-    async def serving(tools, worker=None, **options):
+    async def serving(tools, worker=None, plaintext_secrets=False, **options):
         local = tools if isinstance(tools, Orchestrator) else Orchestrator(tools)
-        async with create_worker(local, client, task_queue=queue, **(worker or {})):
-            yield TemporalOrchestrator(local, client, task_queue=queue, **options)
+        shared = {"task_queue": queue, "plaintext_secrets": plaintext_secrets}
+        async with create_worker(local, client, **shared, **(worker or {})):
+            yield TemporalOrchestrator(local, client, **shared, **options)
 
     return serving
 

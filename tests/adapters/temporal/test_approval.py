@@ -79,7 +79,10 @@ async def test_items_are_decided_one_by_one(serve):
         assert [one.item for one in paused.pending] == [0, 1, 2]
         paused = await durable.resume(paused.id, {(2, 0): True})
         assert [one.item for one in paused.pending] == [1, 2]
-        done = await durable.resume(paused.id, {(2, 1): Decision(False, "eve", "No."), 2: True})
+        with pytest.raises(ValueError, match="several items"):
+            await durable.resume(paused.id, {2: True})
+        second, third = (request.key for request in paused.pending)
+        done = await durable.resume(paused.id, {second: Decision(False, "eve", "No."), third: True})
     assert outcomes(done[1].items) == [None, "denied", None]
     assert shop.log == ["orders", "refund 1", "refund 3"]
 
@@ -141,7 +144,8 @@ async def test_audit_records_match_those_of_one_process(serve, tmp_path):
         return [one.error for one in done], sorted(json.dumps(one) for one in records)
 
     tools = [page, vault, login, send]
-    async with serve(Orchestrator(tools, journal=SQLiteJournal(tmp_path / "a.db"))) as durable:
+    local = Orchestrator(tools, journal=SQLiteJournal(tmp_path / "a.db"))
+    async with serve(local, plaintext_secrets=True) as durable:
         errors, records = await audit(durable)
     expected = await audit(Orchestrator(tools, journal=SQLiteJournal(tmp_path / "b.db")))
     assert errors == expected[0]
@@ -206,7 +210,7 @@ async def test_a_printed_request_shows_no_secret(serve):
     async def log_in(user: str, password: Sensitive): ...
 
     given = {"user": "ann", "password": "hunter22"}
-    async with serve([log_in]) as durable:
+    async with serve([log_in], plaintext_secrets=True) as durable:
         (request,) = (await durable.run([Call("", "log_in", given)])).pending
     assert request.arguments == given
     assert "ann" in repr(request) and "hunter22" not in repr(request)

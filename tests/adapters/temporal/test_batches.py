@@ -363,7 +363,7 @@ async def test_a_worker_that_cannot_plan_fails_the_batch_with_the_cause(serve):
 # The SDK leaves `run` unawaited when a workflow fails in its constructor.
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_a_worker_refuses_a_format_that_it_does_not_know(serve, monkeypatch):
-    monkeypatch.setattr("toolweave_adapters.temporal._remote.VERSION", 99)
+    monkeypatch.setattr("toolweave_adapters.temporal._connection.VERSION", 99)
     async with serve([echo]) as durable:
         with pytest.raises(RuntimeError, match="in format 99"):
             await durable.run([Call("", "echo")])

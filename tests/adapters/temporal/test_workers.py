@@ -40,7 +40,9 @@ def call(name, key, **arguments):
     return Call("", name, {"key": key, **arguments})
 
 
-async def test_a_worker_is_killed_in_the_middle_of_a_batch(spawn, durable, effects, tmp_path):
+async def test_a_worker_is_killed_in_the_middle_of_a_batch(
+    spawn, durable, client, effects, tmp_path
+):
     calls = [
         call("write", "done"),
         call("write", "done", hold=True),
@@ -64,7 +66,7 @@ async def test_a_worker_is_killed_in_the_middle_of_a_batch(spawn, durable, effec
     ]
     assert effects() == {"write done": 2, "read write done": 2, again: 2, after: 1}
     assert [result.attempts for result in results] == [1, 1, 0, 2, 2, 1]
-    history = await durable.client.get_workflow_handle(f"toolweave-{results.id}").fetch_history()
+    history = await client.get_workflow_handle(f"toolweave-{results.id}").fetch_history()
     await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
 
 

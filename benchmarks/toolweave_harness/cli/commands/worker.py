@@ -39,6 +39,12 @@ def command(
             metavar="MODULE:NAME", help="A Temporal DataConverter, such as one that encrypts."
         ),
     ] = None,
+    plaintext_secrets: Annotated[
+        bool,
+        typer.Option(
+            "--plaintext-secrets", help="Let Temporal store secrets although nothing encrypts them."
+        ),
+    ] = False,
     slots: Annotated[int, typer.Option(min=1, help="How many calls to take at once.")] = 100,
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds that running calls get to finish, on a signal.")
@@ -72,6 +78,7 @@ def command(
     options = {
         "task_queue": task_queue,
         "deps": make_deps,
+        "plaintext_secrets": plaintext_secrets,
         "max_concurrent_activities": slots,
         "graceful_shutdown_timeout": timedelta(seconds=grace),
     }
@@ -91,6 +98,7 @@ async def _serve(
     from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
     from temporalio.service import RPCError
 
+    from toolweave.lowlevel import engine_of
     from toolweave_adapters.temporal import create_worker
 
     try:
@@ -116,7 +124,7 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # on Windows
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    if orchestrator.coordinator is None:
+    if engine_of(orchestrator).coordinator is None:
         note("With no coordinator, claims and limits across batches hold in this worker only.")
     if not orchestrator.journal.durable:
         note("The journal is in memory, so its audit records end with this worker.")
