@@ -16,6 +16,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+import anyio
+
 from toolweave import (
     Batch,
     Call,
@@ -28,9 +30,9 @@ from toolweave import (
     RunOptions,
     TurnCutOff,
 )
-from toolweave.lowlevel import DerivedKey, Refusal, current_runtime
+from toolweave.lowlevel import DerivedKey, Refusal, current_runtime, read_pause
 
-from .._common.script_names import is_script
+from .._common.script_names import RUN_SCRIPT
 from .draft import WrittenCall
 from .numbering import explain, refuse
 from .paused import Steps
@@ -137,8 +139,10 @@ class StepRunner:
 
     async def resume(self, id: str, decisions: Decisions) -> "Results | Outcome":
         """Resume the step that paused. What it gives says, to `restore`, which step that was."""
+        with anyio.fail_after(self._step_options().get("timeout")):
+            pause = await read_pause(self._settings.orchestrator, id)
         options = cast(ResumeOptions, self._step_options())
-        if is_script(id):
+        if pause.get("driver") == RUN_SCRIPT:
             resume = partial(self._own_session().resume, id, decisions, on_event=self.emit)
             return await self._in_scope(partial(resume, **options)) or self._latest
         if self.emit is None:

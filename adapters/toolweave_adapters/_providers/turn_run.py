@@ -94,6 +94,7 @@ class NewTurn:
         finally:
             if stream is not None:
                 await stream.aclose()
+            self._steps = None  # it refers back to this turn, which would keep the results alive
             self.turn = self._answered(steps.results(), steps.answer)
         if stream is not None and stream.failure is not None:
             raise stream.failure
