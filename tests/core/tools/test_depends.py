@@ -91,14 +91,14 @@ async def test_claims_are_held_until_teardown_ends_even_after_a_timeout():
         finally:
             await anyio.sleep(2)
 
-    @tool(timeout=1, **WRITE)
-    async def put(db: Annotated[None, Depends(session)]):
+    @tool(reads="k", timeout=1, retries=0)
+    async def get(db: Annotated[None, Depends(session)]):
         await anyio.sleep(10)
 
-    @tool(reads="k")
-    async def get(): ...
+    @tool(**WRITE)
+    async def put(): ...
 
-    assert starts(await Orchestrator([put, get]).run(calls("put", "get"))) == [0, 3]
+    assert starts(await Orchestrator([put, get]).run(calls("get", "put"))) == [0, 3]
 
 
 @virtual
