@@ -181,8 +181,7 @@ def answer(request: dict[str, Any]) -> bytes:
 
 def describe(error: BaseException) -> dict[str, Any]:
     """The arguments of the `ToolError` that the same failure would be in the application."""
-    from toolweave._base.errors import ForeignError
-    from toolweave.lowlevel import as_tool_error
+    from toolweave.lowlevel import ForeignError, as_tool_error
 
     failure = as_tool_error(error)
     names = ("code", "retryable", "retry_after", "suggestion", "outcome_unknown")

@@ -21,7 +21,7 @@ import anyio
 from pydantic import BaseModel
 
 from toolweave import Media, ToolError
-from toolweave._base.errors import ForeignError
+from toolweave.lowlevel import ForeignError
 from toolweave_adapters.sandbox import _child
 from toolweave_adapters.sandbox._code import Code, locate
 
