@@ -26,6 +26,7 @@ class SimCall:
     limits: tuple = ()
     seconds: float = 1.0
     cost: float = 1
+    chain: float = 0
     inner: tuple = ()
 
     batch: "SimBatch | None" = None
@@ -156,6 +157,7 @@ class InProcess(Simulation):
             batch_began=batch.began,
             deadline=batch.deadline,
             expected=call.seconds,
+            priority=call.chain,
         )
         notify(self.gate.request(request, self.now))
 
@@ -216,6 +218,7 @@ class InRedis(Simulation):
             batch=call.batch.id,
             time_left=call.batch.deadline - self.now,
             expected=call.seconds,
+            priority=call.chain,
         )
         self.send("acquire", call, **self.encode(request, [above.id for above in call.ancestors]))
 

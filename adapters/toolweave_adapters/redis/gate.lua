@@ -349,7 +349,7 @@ local function serve(bucket)
       end
       return set_alarm(request, when > now and when or NEVER)
     elseif not (admits and put_last_if_late(bucket, request)) then
-      bucket.smallest_is_next = not bucket.smallest_is_next
+      turn_taken(bucket, request.batch)
       return try(request, bucket.id) -- leaving the queue has the bucket served again
     end
   end

@@ -42,26 +42,32 @@ local function waiter_at(bucket, batch, rank)
   return request_of(string.sub(entry, #meta.count + 1))
 end
 
--- When a batch's waiters could all be done, if they had the limit to themselves.
-local function finishes_at(bucket, request)
+-- How long the batch of this first waiter would take to finish, if it had every turn from now on.
+local function seconds_needed(bucket, request)
   local calls = call('ZCARD', key('parked', bucket.id, request.batch))
   local need, last = request.needs[request.parked], waiter_at(bucket, request.batch, -1)
   local cost = math.min(need.cost, last.needs[last.parked].cost)
-  local seconds = math.min(request.expected, last.expected or 0) * DEADLINE_MARGIN
-  local done = now + seconds * math.ceil(calls / (need.concurrency or calls))
+  local each = math.min(request.expected, last.expected or 0)
+  local last_start = each * (calls - 1) / (need.concurrency or NEVER)
   if need.rate then
-    local soonest = admits_at(bucket, need, math.min(math.min(calls, LOOKAHEAD) * cost, need.rate))
+    local soon = admits_at(bucket, need, math.min(math.min(calls, LOOKAHEAD) * cost, need.rate))
     local windows = math.ceil(calls * cost / need.rate - 1e-9)
-    done = math.max(done, soonest + seconds, now + (windows - 1) * need.per + seconds)
+    last_start = math.max(last_start, soon - now, (windows - 1) * need.per)
   end
-  return done
+  local had_turn = request.batch == bucket.last_turn or request.batch == bucket.turn_before
+  return math.max(last_start + each, request.priority) * (had_turn and 1 or DEADLINE_MARGIN)
+end
+
+local function turn_taken(bucket, batch)
+  bucket.last_turn, bucket.turn_before = batch, bucket.last_turn
+  bucket.smallest_is_next = not bucket.smallest_is_next
 end
 
 -- Puts the request's batch last if it cannot finish by its deadline. Returns whether it did.
 local function put_last_if_late(bucket, request)
   local turns = key('turns', bucket.id)
   local entry = request.due and call('ZCARD', turns) > 1 and size_entry(bucket, request.batch)
-  if entry and finishes_at(bucket, request) > request.due then
+  if entry and now + seconds_needed(bucket, request) > request.due then
     call('ZREM', key('sizes', bucket.id), entry)
     call('ZINCRBY', turns, digits(LATE), request.batch)
     return true

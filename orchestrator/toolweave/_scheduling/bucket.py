@@ -18,13 +18,13 @@ T = TypeVar("T")
 
 NEVER = math.inf
 
-DEADLINE_MARGIN = 1.25
-"""How much longer than expected a batch's calls are taken to last, in judging whether it can
-finish. With no margin, an overloaded limit would serve the batches that only just fit, and the
-least delay would waste them."""
+DEADLINE_MARGIN = 1.5
+"""Before a batch's first turn, it must have this many times the time that it is expected to need.
+With no margin, an overloaded limit would serve the batches that only just fit, and the least delay
+would waste them."""
 
 LOOKAHEAD = 64
-"""How many of a batch's calls are fitted into a rate's current window in that judgement."""
+"""How many of a batch's calls are fitted into a rate's current window to estimate that time."""
 
 
 class Caps(Protocol):
@@ -116,16 +116,17 @@ class Bucket(Generic[T]):
         # What still stands in the way is reserved, and so has a whole window before it.
         return when if excess <= 1e-9 else max(when, now + self.limit.per)
 
-    def finishes_at(self, batch: BatchQueue[T], now: float) -> float:
-        """When a batch's waiters could all be done, if they had the limit to themselves."""
-        limit, calls = self.limit, len(batch.waiters)
-        seconds = batch.least_seconds * DEADLINE_MARGIN
-        end = now + seconds * math.ceil(calls / (limit.concurrency or calls))
+    def seconds_needed(self, batch: BatchQueue[T], now: float) -> float:
+        """How long a batch would take to finish, if it had every turn from now on."""
+        limit, calls, each = self.limit, len(batch.waiters), batch.least_seconds
+        # One slot is free now, and the others come free in the course of one call.
+        last_start = each * (calls - 1) / (limit.concurrency or NEVER)
         if limit.rate is not None:
-            first = self.admits_at(min(min(calls, LOOKAHEAD) * batch.least_cost, limit.rate), now)
+            soon = min(min(calls, LOOKAHEAD) * batch.least_cost, limit.rate)
             windows = math.ceil(calls * batch.least_cost / limit.rate - 1e-9)
-            end = max(end, first + seconds, now + (windows - 1) * limit.per + seconds)
-        return end
+            last_start = max(last_start, self.admits_at(soon, now) - now, (windows - 1) * limit.per)
+        chain = -batch.waiters[0].rank  # a priority is the seconds of the chain behind the call
+        return max(last_start + each, chain) * (1 if batch.had_turn else DEADLINE_MARGIN)
 
     def spend(self, cost: float) -> Start | None:
         """Count a start against the rate, if there is one."""

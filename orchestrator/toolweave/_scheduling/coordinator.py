@@ -50,7 +50,7 @@ class LeaseRequest:
         batch: The id of its batch. Batches take turns at a limit.
         batch_age: Seconds since its batch began.
         time_left: Seconds until its batch runs out of time.
-        priority: Within a batch, the highest goes first.
+        priority: Seconds of the longest chain that starts with it. In a batch, the most goes first.
         expected: Seconds that its tool usually takes, or 0 if that is unknown.
         label: Names the call in logs, those of other processes included.
         on_wait: To be called if the lease cannot be given at once.

@@ -9,7 +9,7 @@ Rules, which the Redis adapter's `gate.lua` follows too:
 1. A call gets its keys, its slots and its share of each rate together, or waits in one queue.
 2. Nobody jumps a queue. At a key, calls that conflict go in the order in which they came. At a
    limit, turns alternate between the oldest batch and the one with the fewest calls waiting.
-3. A batch that cannot finish by its deadline gets a limit's turns only when no other wants them.
+3. A batch unlikely to finish by its deadline gets a limit's turns only when no other wants them.
 4. In its first two queues a call holds nothing, so waiting for one thing leaves the others free.
 5. After that it keeps what it gets: first its place at its keys, then each limit in one fixed
    order. So it passes each queue at most once more, and such calls cannot wait in a circle.
@@ -22,7 +22,6 @@ Rules, which the Redis adapter's `gate.lua` follows too:
 Together these bound every wait under bounded load, whatever mix of keys and limits a call needs.
 """
 
-import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
@@ -30,6 +29,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count
 
 from .._base.calls import Error
+from .._loop.forks import reset_after_fork
 from .bucket import DEADLINE_MARGIN, LOOKAHEAD, NEVER, Bucket, Slot, forget_all_calls
 from .claim_table import ClaimTable, conflict
 from .claims import Claim
@@ -353,11 +353,11 @@ class Gate:
                 request.deadline != NEVER
                 and not batch.late
                 and len(bucket.waiters) > 1
-                and bucket.finishes_at(batch, now) > request.deadline
+                and now + bucket.seconds_needed(batch, now) > request.deadline
             ):
                 bucket.waiters.put_last(batch)
                 continue
-            bucket.waiters.turn_taken()
+            bucket.waiters.turn_taken(batch)
             self._try(request, now, bucket)  # leaving the queue has the bucket served again
             return
 
@@ -609,5 +609,4 @@ def _refusal(request: GateRequest, bucket: _Bucket, when: float, now: float) -> 
 
 
 GATE = Gate()
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=GATE.after_fork)
+reset_after_fork(GATE)

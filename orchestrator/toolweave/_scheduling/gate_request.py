@@ -40,7 +40,7 @@ class GateRequest:
         batch: Its batch. Batches take turns at a limit.
         claims: The keys that it needs.
         needs: The limits that it needs.
-        priority: Within a batch, the highest goes first.
+        priority: Seconds of the longest chain that starts with it. In a batch, the most goes first.
         parent: The request of the tool inside which the batch was started.
         batch_began: When its batch did.
         deadline: When its batch runs out of time.

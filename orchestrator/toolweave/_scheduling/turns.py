@@ -35,12 +35,14 @@ class BatchQueue(Generic[T]):
         age: When the batch began, and a unique number to break ties.
         least_cost: The least that any of its waiters has asked of the rate.
         least_seconds: The least that any of its waiters was expected to take.
+        had_turn: Some of the limit has been spent on it already.
         late: It cannot finish in time.
     """
 
     age: tuple[float, int]
     least_cost: float
     least_seconds: float
+    had_turn: bool = False
     late: bool = False
     waiters: list[Waiter[T]] = field(default_factory=list)
 
@@ -98,8 +100,9 @@ class Turns(Generic[T]):
         queue: BatchQueue[T] = (self._by_age if self._oldest_is_next else self._by_size)[0][-1]
         return queue
 
-    def turn_taken(self) -> None:
-        """The next turn is of the other kind."""
+    def turn_taken(self, queue: BatchQueue[T]) -> None:
+        """This batch has had the turn. The next one is of the other kind."""
+        queue.had_turn = True
         self._oldest_is_next = not self._oldest_is_next
 
     def put_last(self, queue: BatchQueue[T]) -> None:

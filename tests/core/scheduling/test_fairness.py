@@ -150,6 +150,15 @@ def test_under_lasting_overload_capacity_goes_to_batches_that_can_finish(new, op
     assert sum(not batch.timed_out for batch in batches) >= 50
 
 
+def test_the_chain_behind_a_call_counts_towards_its_batchs_time(new):
+    sim, limit = new(), Limit(concurrency=1, name="one")
+    sim.submit(SimCall(limits=[limit]))
+    sim.submit(long := SimCall(limits=[limit], chain=9), timeout=8)
+    sim.submit(short := SimCall(limits=[limit], chain=2), timeout=8)
+    sim.run()
+    assert (short.started, long.started) == (1, 2)
+
+
 def test_a_batch_that_cannot_finish_still_gets_what_nobody_else_wants(new):
     sim, limit = new(), Limit(concurrency=1, name="one")
     hopeless = sim.submit(*(SimCall(limits=[limit]) for _ in range(20)), timeout=6.5)
