@@ -24,7 +24,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server import MCPServer
 from pydantic import BaseModel
 
-from toolweave import Call, Orchestrator, tool
+from toolweave import Call, Orchestrator, Result, tool
 from toolweave_adapters.mcp import load_tools
 
 TRIALS = 400
@@ -96,7 +96,9 @@ async def cpu(title: str, plain: Way, ours: Way, make: Callable[[int], Call]) ->
                 for _ in range(repeats):
                     answers: Any = await way(calls)
                 times.append((time.process_time() - started) / repeats / size * 1e6)
-                assert all(one.ok if hasattr(one, "ok") else not one.is_error for one in answers)
+                assert all(
+                    one.ok if isinstance(one, Result) else not one.is_error for one in answers
+                )
         before, after = map(statistics.median, spent)
         figures = f"{before:.0f} | {after:.0f} | {after - before:.0f} | {after / before:.2f}x"
         print(f"| {title} | {size} | {figures} |")
