@@ -12,7 +12,7 @@ from string import Formatter
 from typing import Any
 
 from toolweave import Tool
-from toolweave._tools.schema import applicable
+from toolweave.lowlevel import applicable
 from toolweave_adapters.sandbox import Sandbox
 
 RULES = (

@@ -136,7 +136,7 @@ def encode(value: Any) -> bytes:
         return {MEDIA: [base64.b64encode(media.data).decode(), media.media_type, media.name]}
 
     def as_in_parent(unusual: Any) -> Any:
-        from toolweave._base.values import value_json
+        from toolweave.lowlevel import value_json
 
         return json.loads(value_json(unusual, describe_media)[0])
 
