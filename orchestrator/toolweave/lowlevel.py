@@ -2,7 +2,7 @@
 
 from ._base.caller import identity_of
 from ._base.calls import CAUSES, gather_items
-from ._base.errors import CHECK, MASK, ForeignError, Refusal, as_tool_error, mask
+from ._base.errors import CHECK, MASK, ForeignError, Refusal, as_tool_error, mask, outcome_unknown
 from ._base.hooks import hook
 from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, parse_arguments
 from ._base.log import logger
@@ -20,9 +20,30 @@ from ._driving import (
     read_pause,
     retarget_references,
 )
+from ._durable.answers import pending_request
+from ._durable.client import Backend, Connection, RemoteOrchestrator, RemoteRun
+from ._durable.messages import (
+    AssignedCall,
+    Assignment,
+    BatchFacts,
+    CallOutcome,
+    CheckedCall,
+    News,
+    PendingCall,
+    PlannedBatch,
+    PlannedCall,
+    Progress,
+    SourceCall,
+    StoredCaller,
+    place_of,
+    restore_caller,
+    store_caller,
+)
+from ._durable.worker import CallWorker
 from ._execution.attempt import end_notice
 from ._execution.driven_batch import DrivenBatch, Driving, Supplied
 from ._execution.engine import Engine, FinishedBatch, Shared
+from ._execution.lifetime import CANCELLED, WITHDRAWN
 from ._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
 from ._journal.audit import Record, read_record, time_of, with_prompts
 from ._journal.ids import DerivedKey
@@ -30,7 +51,7 @@ from ._loop.backend import Cancellable, current_runtime
 from ._loop.blocking import run_blocking
 from ._loop.io_thread import IOThread, Task
 from ._loop.waiting import poll, result_of
-from ._permissions.approval import Paused, ask
+from ._permissions.approval import EXPIRED, PAUSED, UNOBTAINED, Asked, Paused, ask, denial, standing
 from ._permissions.policy import consult
 from ._planning.edges import Edges, describe_edge
 from ._planning.job import Job
@@ -44,6 +65,8 @@ from ._scheduling.coordinator import Coordinator, Lease, LeaseRequest
 from ._scheduling.gate import GATE, GATE_CONSTANTS
 from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
+from ._scheduling.priority import rank_by_chain
+from ._scheduling.scheduler import Command, Scheduler, State, Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
 from ._tools.hinted_schema import returns_of
@@ -57,24 +80,39 @@ from ._tools.variant import Declares, variant
 __all__ = [
     "ALL_WRITES",
     "ANYTHING",
+    "CANCELLED",
     "CAUSES",
     "CHECK",
+    "EXPIRED",
     "FIRST_BACKOFF",
     "GATE",
     "GATE_CONSTANTS",
     "INSTRUCTIONS",
     "MASK",
     "MAX_BACKOFF",
+    "PAUSED",
     "READ",
+    "UNOBTAINED",
     "USE",
+    "WITHDRAWN",
     "WRITE",
     "AnyTool",
+    "Asked",
+    "AssignedCall",
+    "Assignment",
+    "Backend",
+    "BatchFacts",
+    "CallOutcome",
     "CallRecord",
+    "CallWorker",
     "Cancellable",
     "Capacity",
+    "CheckedCall",
     "Claim",
     "ClaimTable",
+    "Command",
     "Confinement",
+    "Connection",
     "Coordinator",
     "Declares",
     "DerivedKey",
@@ -98,13 +136,25 @@ __all__ = [
     "Marks",
     "Mismatch",
     "Need",
+    "News",
     "Paused",
+    "PendingCall",
+    "PlannedBatch",
+    "PlannedCall",
     "Planner",
+    "Progress",
     "Record",
     "Reference",
     "Refusal",
+    "RemoteOrchestrator",
+    "RemoteRun",
+    "Scheduler",
     "Shared",
     "Sizes",
+    "SourceCall",
+    "State",
+    "Step",
+    "StoredCaller",
     "Supplied",
     "Task",
     "applicable",
@@ -118,6 +168,7 @@ __all__ = [
     "conform",
     "consult",
     "current_runtime",
+    "denial",
     "derive",
     "describe_edge",
     "end_notice",
@@ -142,13 +193,18 @@ __all__ = [
     "normalize_schema",
     "note_wait",
     "open_batch",
+    "outcome_unknown",
     "parse_arguments",
+    "pending_request",
+    "place_of",
     "poll",
     "printable",
+    "rank_by_chain",
     "read_only_arguments",
     "read_pause",
     "read_record",
     "require_positive",
+    "restore_caller",
     "result_of",
     "retarget_references",
     "returns_of",
@@ -157,6 +213,8 @@ __all__ = [
     "scan",
     "secret_keys",
     "shorten",
+    "standing",
+    "store_caller",
     "subschemas",
     "time_of",
     "value_json",

@@ -232,7 +232,7 @@ class Attempt:
 
         lender = self._thread_lender() if tool.thread and self.run.lineage else None
         if lender is None:
-            self.thread = self.grant.thread = ThreadCall(work)
+            self.thread = self.grant.thread = ThreadCall(work, self.call.job.writes)
             value = await self.thread.run(self.run.loop, tool.thread)
         elif lender.thread == threading.get_ident():
             value = work()  # the pinned thread is waiting for this batch, and runs its loop
