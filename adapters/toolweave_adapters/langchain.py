@@ -18,13 +18,14 @@ with needs_extra("langgraph"):
     from langchain_core.tools import tool as as_tool
     from langgraph.prebuilt.tool_node import ToolCallRequest
 
-    from ._frameworks.langchain import neighbours, review
+    from ._frameworks.langchain import loading, neighbours, review
     from ._frameworks.langchain.lesson import Lesson, LessonMiddleware
     from ._frameworks.langchain.messages import Executor, Handler, output_of
     from ._frameworks.langchain.neighbours import Middleware
+    from ._frameworks.langchain.script import script_tool
     from ._frameworks.langchain.steps import Steps
 
-__all__ = ["ToolweaveMiddleware", "create_agent"]
+__all__ = ["ToolweaveMiddleware", "create_agent", "script_tool"]
 
 
 class _Ordering(AgentMiddleware[Any, Any, Any]):
@@ -49,6 +50,7 @@ class _Ordering(AgentMiddleware[Any, Any, Any]):
             if isinstance(other, HumanInTheLoopMiddleware):
                 self.lesson.reviewed.update(other.interrupt_on)
         self.lesson.learn(known)
+        loading.TOOLBOXES.add(self.toolbox)
         self._installed = True
 
     def _check_installed(self) -> None:
@@ -59,6 +61,8 @@ class _Ordering(AgentMiddleware[Any, Any, Any]):
             )
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
+        if (answer_to_probe := loading.answer_probe(request, self.toolbox)) is not None:
+            return answer_to_probe
         self._check_installed()
         step, call = self._steps.join(request)
         try:

@@ -20,9 +20,10 @@ with needs_extra("langgraph"):
 
     from ._frameworks.langchain.messages import Handler
     from ._frameworks.langchain.node_turn import NodeTurn
+    from ._frameworks.langchain.script import script_tool
     from ._frameworks.langchain.tools import definition, learn
 
-__all__ = ["ToolNode"]
+__all__ = ["ToolNode", "script_tool"]
 
 _NODE_TURN: ContextVar[NodeTurn] = ContextVar("toolweave_node_turn")
 

@@ -14,8 +14,9 @@ with needs_extra("openai-agents"):
 
     from ._frameworks.openai_agents.agent import Weaving
     from ._frameworks.openai_agents.run_view import toolbox_of
+    from ._frameworks.openai_agents.script import script_tool
 
-__all__ = ["weave"]
+__all__ = ["script_tool", "weave"]
 
 A = TypeVar("A", bound=Agent[Any])
 

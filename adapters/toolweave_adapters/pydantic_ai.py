@@ -20,10 +20,11 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
+    from ._frameworks.pydantic_ai.script import script_tool
     from ._frameworks.pydantic_ai.step import Step
-    from ._frameworks.pydantic_ai.tools import functions_in, learn
+    from ._frameworks.pydantic_ai.tools import Functions, learn
 
-__all__ = ["Toolweave"]
+__all__ = ["Toolweave", "script_tool"]
 
 
 class Toolweave(AbstractCapability[Any]):
@@ -60,7 +61,7 @@ class Toolweave(AbstractCapability[Any]):
         # Shared by the copies that runs make.
         self._built_with: list[AbstractToolset[Any]] = []
         self._seen: set[str] = set()
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._functions = Functions()
         # Each run's own.
         self._tools: dict[str, DeclaredTool] = {}
         self._step: Step | None = None
@@ -88,7 +89,7 @@ class Toolweave(AbstractCapability[Any]):
         if is_new:
             self._check_declare(ctx.agent.toolsets if ctx.agent else (), tool_defs)
         for one in tool_defs:
-            self._tools[one.name] = learn(self.toolbox, one, self._functions.get(one.name))
+            self._tools[one.name] = learn(self.toolbox, one, self._functions.find(one))
         if is_new:
             # A sequential tool runs alone anyway, and an external one does not run here.
             slowed = (one for one in tool_defs if not one.sequential and one.kind != "external")
@@ -99,9 +100,10 @@ class Toolweave(AbstractCapability[Any]):
         self, toolsets: Sequence[AbstractToolset[Any]], tool_defs: list[ToolDefinition]
     ) -> None:
         every = [*self._built_with, *toolsets]
+        for toolset in every:
+            self._functions.add(toolset)
         # A tool that its `prepare` hides for now is still the agent's.
-        self._functions.update(functions_in(every))
-        names = sorted({*self._seen, *self._functions, *(one.name for one in tool_defs)})
+        names = sorted({*self._seen, *self._functions.by_name, *(one.name for one in tool_defs)})
         # Other runs may have other tools. An entry that matches none is surely a mistake only if
         # the agent's are fixed, and one of them is without an entry of its own.
         fixed = all(isinstance(one, FunctionToolset) for one in every) and all(

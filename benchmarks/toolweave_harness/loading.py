@@ -23,8 +23,8 @@ ToolsOption = Annotated[
     typer.Option(
         "--tools",
         metavar="MODULE:NAME",
-        help="An orchestrator, a list of tools or one tool, as module:name or path.py:name."
-        " Without :name, the module's orchestrator or else its @tool functions.",
+        help="An orchestrator, a list of tools, one tool or a framework's agent, as module:name or"
+        " path.py:name. Without :name, the module's agent, orchestrator or @tool functions.",
     ),
 ]
 
@@ -38,15 +38,26 @@ def load_orchestrator(spec: str) -> "Orchestrator":
         found = _offered_by(found, spec)
     if isinstance(found, Orchestrator):
         return found
+    if (of_agent := _of_agent(found, spec)) is not None:
+        return of_agent
     if callable(found) and not isinstance(found, type):
         found = [found]
     if not isinstance(found, Iterable) or isinstance(found, str | bytes | Mapping | type):
         raise InputError(
             f"{spec} is of type {type(found).__name__}; expected an orchestrator,"
-            " a list of tools, one tool or a module"
+            " a list of tools, one tool, an agent or a module"
         )
     try:
         return Orchestrator(found)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{spec}: {error}") from None
+
+
+def _of_agent(found: Any, spec: str) -> "Orchestrator | None":
+    from toolweave_adapters.frameworks import orchestrator_of
+
+    try:
+        return orchestrator_of(found)
     except (TypeError, ValueError) as error:
         raise InputError(f"{spec}: {error}") from None
 
@@ -115,9 +126,12 @@ def _offered_by(module: ModuleType, spec: str) -> Any:
     public = getattr(module, "__all__", None)
     names = vars(module)
     orchestrators = {one: name for name, one in names.items() if isinstance(one, Orchestrator)}
+    # An orchestrator without tools is there to be shared by agents, whose tools are what is meant.
+    if not any(one.tools for one in orchestrators):
+        orchestrators = _agents_in(names, spec) or orchestrators
     if len(orchestrators) > 1:
         choices = " or ".join(f"{spec.rstrip(':')}:{name}" for name in orchestrators.values())
-        raise InputError(f"{spec} has several orchestrators; write {choices}")
+        raise InputError(f"{spec} has several orchestrators or agents; write {choices}")
     if orchestrators:
         return next(iter(orchestrators))
     tools = [
@@ -128,3 +142,13 @@ def _offered_by(module: ModuleType, spec: str) -> Any:
     if not tools:
         raise InputError(f"{spec} has no orchestrator and no @tool function; write {spec}:NAME")
     return tools
+
+
+def _agents_in(names: Mapping[str, Any], spec: str) -> dict["Orchestrator", str]:
+    """One for each set of tools: a graph and its tool node are the same choice."""
+    by_tools = {
+        frozenset(found.tools): (found, name)
+        for name, one in names.items()
+        if (found := _of_agent(one, spec)) is not None and found.tools
+    }
+    return dict(by_tools.values())

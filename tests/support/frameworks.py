@@ -77,12 +77,13 @@ class Application:
 
     Args:
         ask: The names of the tools that the framework's own means put to a person.
+        made: Further tools, already in the framework's own form.
         cap: The framework's own limit on concurrent calls.
     """
 
-    def __init__(self, functions, *, woven=True, ask=(), cap=None, deps=None, **options):
+    def __init__(self, functions, *, woven=True, ask=(), cap=None, deps=None, made=(), **options):
         self.functions, self.woven, self.ask, self.cap = functions, woven, ask, cap
-        self.deps, self.options = deps, options
+        self.deps, self.made, self.options = deps, list(made), options
 
 
 class Graph(Application):
@@ -90,7 +91,7 @@ class Graph(Application):
     saved = False
 
     def tools(self):
-        return [
+        return self.made + [
             StructuredTool.from_function(
                 *((None, fn) if inspect.iscoroutinefunction(fn) else (fn,)), description="A tool."
             )
@@ -212,7 +213,8 @@ class Pydantic(Application):
     async def invoke(self, *prompt, **options):
         agent = pydantic_ai.Agent(
             pydantic_model(self.calls),
-            tools=[
+            tools=self.made
+            + [
                 pydantic_ai.Tool(fn, requires_approval=fn.__name__ in self.ask)
                 for fn in self.functions
             ],
@@ -246,7 +248,7 @@ def openai_texts(result):
 
 class OpenAI(Application):
     def build(self, model):
-        tools = [
+        tools = self.made + [
             agents.function_tool(fn, needs_approval=fn.__name__ in self.ask)
             for fn in self.functions
         ]

@@ -68,6 +68,15 @@ class DeclaredTool:
         own["confirm"] = self.options.get("confirm") or (self.reviewed and _never)
         return tool(fn, **self.options | own)
 
+    def standalone(self, fn: Callable[..., Any], description: str, returns: Any = None) -> AnyTool:
+        """A toolweave tool with this one's schema and declaration, to run outside the framework."""
+        own: ToolOptions = {"name": self.name, "description": description}
+        own["schema"] = self.schema or {"type": "object", "properties": {}}
+        own["returns"] = self.options.get("returns") or returns or None
+        if self.reviewed:
+            own["confirm"] = True
+        return tool(fn, **self.options | own)
+
     def unfit_for_keys(self, arguments: Mapping[str, Any]) -> list[str]:
         """The parameters that a key names, and whose values are not of their type."""
         unfit = []

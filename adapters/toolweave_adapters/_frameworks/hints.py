@@ -3,16 +3,27 @@
 import inspect
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from toolweave import Tool, ToolOptions
 from toolweave.lowlevel import hint_of, marks_of
 
+F = TypeVar("F")
+
+_OPTIONS = "toolweave_options"
+
+
+def with_options(function: F, options: ToolOptions) -> F:
+    """Declare options on a function of ours that a framework is to make a tool of."""
+    setattr(function, _OPTIONS, options)
+    return function
+
 
 def options_of(function: Any) -> ToolOptions:
-    """The options of a toolweave `@tool` that was handed to the framework as its function."""
+    """The options of a function that was handed to the framework, such as a toolweave `@tool`."""
     inner = inspect.unwrap(function, stop=lambda one: isinstance(one, Tool))
-    return inner.options if isinstance(inner, Tool) else {}
+    own: ToolOptions = getattr(function, _OPTIONS, {})
+    return inner.options if isinstance(inner, Tool) else own
 
 
 def marked_hints(source: Any, names: Collection[str]) -> dict[str, Any]:

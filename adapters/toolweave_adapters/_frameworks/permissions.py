@@ -51,11 +51,14 @@ class Permissions:
             raise Paused
         if call.approved or request.reason == _FRAMEWORK_DECIDES:
             return Decision(True)
-        if (own := self._settings.approve) is None:
-            return Decision(False, None, f"{request.reason} Nobody is here to approve it.")
-        decision = await ask(own, _typed(call, request))
+        decision = await ask(self._settings.approve or nobody, _typed(call, request))
         call.edited = call.edited or (decision.approved and decision.arguments is not None)
         return decision
+
+
+async def nobody(request: Request) -> Decision:
+    """The approver of an orchestrator that has none. A framework cannot resume a paused batch."""
+    return Decision(False, None, f"{request.reason} Nobody is here to approve it.")
 
 
 def _framework_asks(call: TurnCall) -> bool:

@@ -54,8 +54,9 @@ class Toolbox:
     def __init__(self, **options: Unpack[DropInOptions]) -> None:
         if unknown := options.keys() - DropInOptions.__annotations__.keys():
             raise TypeError(f"there is no option '{unknown.pop()}'")
-        self.shares_default = options.get("orchestrator") is None
-        self.orchestrator = options.get("orchestrator") or _default_orchestrator()
+        given = options.get("orchestrator")
+        self.shares_default = given is None
+        self.orchestrator = _default_orchestrator() if given is None else given
         self.caller = options.get("caller")
         self.references = options.get("references", True)
         self._declare = checked_declare(options.get("declare"))

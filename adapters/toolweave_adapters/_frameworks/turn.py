@@ -183,9 +183,10 @@ class Turn:
             task = asyncio.current_task()
             # A tool can raise `CancelledError` by itself, which a framework may take as a failure.
             self.abandon(call, alone=cancelled and (timed or not (task and task.cancelling())))
+            if not cancelled:
+                raise
             await self._wait_uncancelled(call)
-            kept = cancelled and own_task and call.reply is not None and call.reply.ok
-            if not kept or call.answer is None:
+            if not (own_task and call.reply is not None and call.reply.ok and call.answer):
                 raise
         finally:
             call.execute = call.variables = None

@@ -202,3 +202,32 @@ def test_a_tool_added_later_never_runs_without_its_declaration(make, pay, log):
     (text,) = contents(make(model, [pay], middleware=[Adding()], declare=declare).invoke(GO))
     assert ("permission_denied" if make is create_agent else "Not run") in text
     assert log == []
+
+
+def test_without_references_the_request_is_unchanged_and_review_may_be_batched(pay):
+    seen = []
+    for ours in ([], [ToolweaveMiddleware(references=False)]):
+        model, review = Chat(calls=[]), HumanInTheLoopMiddleware({"pay": True})
+        agents.create_agent(model, [pay], middleware=[*ours, review]).invoke(GO)
+        seen.append((model.seen[0], [message.content for message in model.seen[1]]))
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("cap", [None, 1])
+def test_a_run_that_failed_goes_on_without_repeating_a_call(make, invoke, log, cap):  # noqa: F811
+    @tool
+    def pay(cents: int) -> str:
+        """Pay."""
+        log.append(cents)
+        if log == [1, 2]:
+            raise ConnectionError
+        return "paid"
+
+    calls = [("pay", {"cents": n}) for n in (1, 2, 3, 4)]
+    agent = make(Chat(calls=calls), [pay], checkpointer=InMemorySaver())
+    config = CONFIG | {"max_concurrency": cap}
+    with pytest.raises(ConnectionError):
+        invoke(agent, GO, config)
+    assert log == [1, 2]
+    assert contents(invoke(agent, None, config)) == ["paid"] * 4
+    assert log == [1, 2, 2, 3, 4]

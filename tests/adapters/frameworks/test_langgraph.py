@@ -2,12 +2,14 @@
 
 import asyncio
 import operator
+import threading
 from typing import Annotated
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph import prebuilt
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
@@ -18,6 +20,7 @@ from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
 
+import toolweave
 from support.frameworks import ai_message
 from toolweave import Orchestrator
 from toolweave_adapters.langgraph import ToolNode
@@ -263,3 +266,43 @@ def test_each_turn_of_a_thread_runs_afresh(invoke):
     for text in "ab":
         state = invoke(graph, {"messages": [ai_message([("echo", {"text": text})] * 2)]}, CONFIG)
     assert contents(state) == [*"aabb"]
+
+
+@pytest.mark.parametrize("handling", [True, "Sorry.", (ValueError,)])
+def test_an_error_of_the_wrapper_is_handled_as_langgraph_does(run, handling):
+    def guard(request, handler):
+        if request.tool_call["args"]["text"] == "a":
+            raise PermissionError("over budget")
+        return handler(request)
+
+    calls = [("echo", {"text": "a"}), ("echo", {"text": "b"})]
+    ours, theirs = (
+        contents(run(kind([echo], wrap_tool_call=guard, handle_tool_errors=handling), calls))
+        for kind in (ToolNode, prebuilt.ToolNode)
+    )
+    assert ours == theirs and ours[1] == "b"
+
+
+def test_what_a_tool_says_of_itself_needs_no_declaring(run, caplog):
+    together = threading.Barrier(3)
+
+    def look(text: str) -> str:
+        """Look."""
+        together.wait(5)
+        return text
+
+    annotated = tool(look).model_copy(update={"metadata": {"readOnlyHint": True}})
+    own = tool("peek")(toolweave.tool(look, reads="page:{text}"))
+    calls = [("look", {"text": "a"}), ("look", {"text": "b"}), ("peek", {"text": "c"})]
+    assert contents(run(ToolNode([annotated, own]), calls)) == [*"abc"]
+    assert not caplog.records
+
+
+def test_an_annotation_permits_nothing(run):
+    annotated = echo.model_copy(update={"metadata": {"readOnlyHint": True}})
+    node = ToolNode([annotated], orchestrator=Orchestrator(read_only=True))
+    assert "permission_denied" in contents(run(node, [("echo", {"text": "a"})]))[0]
+
+
+def test_without_references_the_definitions_are_langchains():
+    assert ToolNode([whoami], references=False).definitions() == [convert_to_openai_tool(whoami)]

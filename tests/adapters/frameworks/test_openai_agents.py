@@ -1,28 +1,36 @@
 """The SDK's guardrails, timeouts, approval rules and nested agents, beside the wrapper."""
 
 import asyncio
+import copy
 import gc
 import json
 import sys
 import weakref
+from typing import Annotated
 
 import pytest
 from agents import (
     Agent,
     AgentHooks,
+    FunctionTool,
+    ModelBehaviorError,
     RunConfig,
     RunContextWrapper,
+    RunHooks,
     Runner,
+    StopAtTools,
     ToolGuardrailFunctionOutput,
     ToolInputGuardrailTripwireTriggered,
+    ToolsToFinalOutputResult,
     UserError,
     function_tool,
+    handoff,
     tool_input_guardrail,
     tool_output_guardrail,
 )
 from agents.mcp import MCPServerStdio
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 from typing_extensions import TypedDict
 
 from support.frameworks import numbered, openai_model, openai_texts
@@ -293,3 +301,172 @@ async def test_arguments_that_a_policy_could_not_read_do_not_run():
     calls = [("pay", '{"cents": 1, "cents": 500}')]
     texts, paid = await run(agent_of(calls, pay, orchestrator=shared))
     assert "invalid_arguments" in texts[1] and paid == []
+
+
+def plain_and_woven(calls, tools, **options):
+    agents = [Agent("a", model=openai_model(numbered(calls)), tools=tools, **options) for _ in "ab"]
+    return agents[0], weave(agents[1])
+
+
+async def test_the_applications_objects_are_those_that_it_sees():
+    seen = []
+
+    class Hooks(AgentHooks):
+        def __len__(self):
+            return 0
+
+        async def on_tool_start(self, context, agent, tool):
+            seen.append(tool)
+
+    class Watch(RunHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            seen.append(tool)
+
+    allow = ToolGuardrailFunctionOutput.allow("fine")
+    before, after = (
+        tool_input_guardrail(lambda data: allow),
+        tool_output_guardrail(lambda data: allow),
+    )
+    tool = function_tool(pay, tool_input_guardrails=[before], tool_output_guardrails=[after])
+    hooks, schema = Hooks(), copy.deepcopy(tool.params_json_schema)
+    agent = agent_of(CHAIN, price, tool, hooks=hooks, instructions="Be brief.")
+    result = await Runner.run(agent, "Go.", context=[], hooks=Watch())
+    assert agent.hooks is hooks and agent.tools[1] is tool and agent.instructions == "Be brief."
+    assert [one is tool for one in seen].count(True) == 2
+    assert (tool.params_json_schema, tool.__wrapped__) == (schema, pay)
+    (first,), (last,) = result.tool_input_guardrail_results, result.tool_output_guardrail_results
+    assert first.guardrail is before and last.guardrail is after
+    assert first.output is last.output is allow
+
+
+async def test_an_agent_that_shares_a_woven_agents_tools_is_as_before():
+    tool = function_tool(pay)
+    schema = copy.deepcopy(tool.params_json_schema)
+    plain, woven = plain_and_woven([("pay", {"cents": "{{call:1}}"})], [tool])
+    await run(woven)
+    assert "invalid_reference" not in (await run(plain))[0][1]
+    sent = plain.model.first_call
+    assert (sent.system_instructions, sent.tools[0].params_json_schema) == (None, schema)
+
+
+async def test_a_model_that_the_run_chooses_is_shown_references_too():
+    seen = []
+
+    def respond(call):
+        seen.append(call.tools[0].params_json_schema["properties"]["cents"])
+        return [assistant_message("Ok.")]
+
+    config = RunConfig(model=ScriptedModel([ModelStep.respond(respond)]))
+    await Runner.run(weave(Agent("shop", tools=[function_tool(pay)])), "Go.", run_config=config)
+    assert "anyOf" in seen[0]
+
+
+@pytest.mark.parametrize("options", [{"references": False}, {}])
+async def test_there_is_no_lesson_without_tools_or_references(options):
+    agent = Agent("shop", model=openai_model(), tools=[function_tool(pay)] if options else [])
+    await run(weave(agent, **options))
+    assert agent.model.first_call.system_instructions is None
+    assert agent.model.first_call.tools == agent.tools
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [(int, True), (int, 1), (Annotated[float, AfterValidator(lambda v: v * 1000)], 5.0)],
+)
+async def test_the_sdks_own_approval_check_decides(hint, value):
+    async def act(value):
+        return "done"
+
+    act.__annotations__ = {"value": hint}
+    tool = function_tool(act, needs_approval=lambda context, arguments, call_id: False)
+    calls = [("act", {"value": value})]
+    alone = await Runner.run(Agent("a", model=openai_model(numbered(calls)), tools=[tool]), "Go.")
+    for agent in plain_and_woven(calls, [tool]):
+        assert len((await Runner.run(agent, "Go.")).interruptions) == len(alone.interruptions)
+    assert bool(alone.interruptions) == (type(value) is not int)
+
+
+async def test_arguments_that_are_not_json_meet_the_tools_own_handling():
+    calls = [("pay", '{"cents": ')]
+    worded = function_tool(pay, failure_error_function=lambda context, error: "Our words.")
+    declare = {"pay": {"writes": "till:{cents}"}}
+    assert (await run(agent_of(calls, worded, declare=declare)))[0] == {1: "Our words."}
+    with pytest.raises(ModelBehaviorError):
+        await run(agent_of(calls, function_tool(pay, failure_error_function=None)))
+
+
+async def test_the_failure_of_a_typed_tool_is_answered_and_noticed():
+    def price() -> Price:
+        raise ValueError("no such shelf")
+
+    alone, woven = plain_and_woven(
+        CHAIN, [function_tool(price, output_type=Price), function_tool(pay)]
+    )
+    texts, _ = await run(woven)
+    assert texts[1] == (await run(alone))[0][1] and "skipped" in texts[2]
+
+
+async def test_a_hand_made_tool_gets_the_context_that_it_asks_for():
+    async def invoke(context: RunContextWrapper, arguments: str) -> str:
+        return type(context).__name__
+
+    tool = FunctionTool("kind", "Says.", {"type": "object", "properties": {}}, invoke)
+    assert (await run(agent_of([("kind", {})], tool)))[0] == {1: "RunContextWrapper"}
+
+
+def last_output(context, results):
+    return ToolsToFinalOutputResult(True, results[-1].output)
+
+
+@pytest.mark.parametrize("behavior", [StopAtTools(stop_at_tool_names=["pay"]), last_output])
+async def test_a_skip_is_never_the_final_output(behavior):
+    calls = [("price", {}), ("pay", {"cents": 1})]
+    asking = function_tool(price, needs_approval=True)
+    agent = agent_of(calls, asking, pay, tool_use_behavior=behavior)
+    stored = (await Runner.run(agent, "Go.", context=[])).to_state()
+    stored.approve(*stored.get_interruptions())
+    assert "skipped" not in str((await Runner.run(agent, stored)).final_output)
+
+    broken = function_tool(lambda: 1 / 0, name_override="price")
+    agent = agent_of(CHAIN, broken, pay, tool_use_behavior=behavior)
+    assert (await Runner.run(agent, "Go.", context=[])).final_output == "Ok."
+
+
+async def test_approved_calls_keep_their_order_whatever_their_guardrails_and_timeouts():
+    async def note(context: RunContextWrapper[list], n: int) -> None:
+        context.context.append(n)
+
+    allow = tool_input_guardrail(lambda data: ToolGuardrailFunctionOutput.allow())
+    kinds = {"bare": {}, "guarded": {"tool_input_guardrails": [allow]}, "timed": {"timeout": 5}}
+    tools = [function_tool(note, name_override=k, needs_approval=True, **kinds[k]) for k in kinds]
+    names = ["bare", "guarded", "timed", "bare", "timed", "guarded"]
+    agent, notes = agent_of([(name, {"n": n}) for n, name in enumerate(names)], *tools), []
+    state = (await Runner.run(agent, "Go.", context=notes)).to_state()
+    for one in state.get_interruptions():
+        state.approve(one)
+    await Runner.run(agent, state)
+    assert notes == [*range(6)]
+
+
+async def test_a_hook_that_raises_leaves_no_key_held():
+    class Refusing(RunHooks):
+        async def on_tool_start(self, context, agent, tool):
+            raise PermissionError
+
+    allow = tool_input_guardrail(lambda data: ToolGuardrailFunctionOutput.allow())
+    tool, calls = function_tool(pay, tool_input_guardrails=[allow]), [("pay", {"cents": 1})] * 2
+    options = {"declare": {"pay": {"writes": "till"}}, "orchestrator": Orchestrator()}
+    with pytest.raises(UserError):
+        await Runner.run(agent_of(calls, tool, **options), "Go.", context=[], hooks=Refusing())
+    assert (await run(agent_of(calls, tool, **options)))[1] == [1, 1]
+
+
+async def test_twin_agents_without_hooks_can_still_be_saved():
+    tool = function_tool(price, needs_approval=True)
+    model = ScriptedModel([[function_call(n, {}, call_id=n)] for n in ("one", "price")])
+    twins = [weave(Agent("twin", model=model, tools=[tool])) for _ in "ab"]
+    handoffs = [
+        handoff(t, tool_name_override=n) for t, n in zip(twins, ("one", "two"), strict=True)
+    ]
+    result = await Runner.run(Agent("root", model=model, handoffs=handoffs), "Go.")
+    assert result.to_state().to_json()["current_agent"]["name"] == "twin" and twins[0] == twins[1]

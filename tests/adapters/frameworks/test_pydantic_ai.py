@@ -1,25 +1,33 @@
 """pydantic-ai's retries, deferrals, barriers and hooks, beside the capability."""
 
+import asyncio
 import json
+from contextlib import nullcontext
 
 import pytest
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
+    CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
+    ExternalToolset,
+    FunctionToolset,
     ModelRetry,
     RunContext,
     Tool,
+    ToolDefinition,
     ToolReturn,
+    capture_run_messages,
 )
 from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
-from pydantic_ai.messages import ModelResponse
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.tools import ToolAnnotations
 from typing_extensions import TypedDict
 
 from support.frameworks import numbered, pydantic_model, pydantic_texts
-from toolweave import Orchestrator
+from toolweave import Orchestrator, Verbatim
 from toolweave_adapters._frameworks import turn
 from toolweave_adapters.pydantic_ai import Toolweave
 
@@ -202,3 +210,128 @@ async def test_a_hidden_tool_can_be_declared():
     capability = Toolweave(declare={"pay": {"writes": "till"}})
     agent = Agent(pydantic_model([CHAIN[0]]), tools=[price, hidden], capabilities=[capability])
     assert (await agent.run("Go.")).output == "Done."
+
+
+@pytest.mark.parametrize("ticks", range(12))
+async def test_a_cancelled_run_keeps_every_result_that_a_tool_gave(ticks):
+    """Whichever moment the cancellation falls on, from the tool's last line on."""
+    paid = asyncio.Event()
+
+    async def pay() -> str:
+        paid.set()
+        return "paid"
+
+    async def slow() -> None:
+        await asyncio.sleep(10)
+
+    with capture_run_messages() as history:
+        run = asyncio.create_task(agent_of([("pay", {}), ("slow", {})], [pay, slow]).run("Go."))
+    await paid.wait()
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    run.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await run
+    assert [part.content for part in history[2].parts] == ["paid"]
+
+
+async def test_a_retry_among_undeclared_tools_skips_nothing():
+    def look(n: int) -> int:
+        if n == 2:
+            raise ModelRetry("Try another.")
+        return n
+
+    result = await agent_of([("look", {"n": n}) for n in (1, 2, 3)], [look]).run("Go.")
+    assert [one.outcome for one in result.all_messages()[2].parts] == [
+        "success",
+        "retried",
+        "success",
+    ]
+
+
+@pytest.mark.parametrize("declare", [None, {"*": {"writes": "jobs"}}])
+async def test_every_deferred_call_is_handed_out(declare):
+    def start(n: int) -> str:
+        raise CallDeferred
+
+    outside = ExternalToolset([ToolDefinition(name="outside")])
+    calls = [("price", {}), ("outside", {"n": "{{call:1.cents}}"}), ("start", {"n": 1})]
+    agent = Agent(
+        pydantic_model([*calls, ("start", {"n": 2}), ("outside", {})]),
+        tools=[price, start],
+        toolsets=[outside],
+        output_type=[str, DeferredToolRequests],
+        capabilities=[Toolweave(declare=declare)],
+    )
+    handed = {one.tool_call_id: one.args_as_dict() for one in (await agent.run("Go.")).output.calls}
+    assert handed == {"c2": {"n": 500}, "c3": {"n": 1}, "c4": {"n": 2}, "c5": {}}
+
+
+async def test_the_value_of_a_deferred_call_cannot_be_used():
+    def price() -> dict:
+        raise CallDeferred
+
+    paid = []
+    result = await agent_of(CHAIN, [price, pay]).run("Go.", deps=paid)
+    assert (len(result.output.calls), paid) == (1, []) and "skipped" in pydantic_texts(result)[2]
+
+
+@pytest.mark.parametrize("tools", [[], [price]])
+async def test_a_finished_history_costs_no_request(tools):
+    seen = []
+    agent = Agent(pydantic_model([], seen), tools=tools, capabilities=[Toolweave()])
+    history = [ModelRequest([UserPromptPart("Hi.")]), ModelResponse([TextPart("Old.")])]
+    assert ((await agent.run(message_history=history)).output, seen) == ("Old.", [])
+
+
+@pytest.mark.parametrize(("tools", "references"), [([], True), ([pay], False)])
+async def test_there_is_no_lesson_without_tools_or_references(tools, references):
+    seen = []
+    for capabilities in ([], [Toolweave(references=references)]):
+        history = [ModelRequest([UserPromptPart("Hi.")]), ModelResponse([TextPart("Old.")])]
+        agent = Agent(pydantic_model([], seen), tools=tools, capabilities=capabilities)
+        await agent.run("Go.", message_history=history)
+    assert seen[1].instructions is None and seen[0].function_tools == seen[1].function_tools
+
+
+@pytest.mark.parametrize("form", ["filtered", "dynamic", "overridden", "per run"])
+async def test_a_tool_that_only_some_runs_have_can_be_declared(form):
+    payments = FunctionToolset([pay])
+    toolsets = {
+        "filtered": [payments.filtered(lambda ctx, tool: ctx.deps is not None)],
+        "dynamic": [lambda ctx: None if ctx.deps is None else payments],
+        "overridden": [payments],
+    }.get(form, [])
+    declare = {"price": {"reads": []}, "pay": {"scopes": "billing"}}
+    agent = Agent(
+        pydantic_model(CHAIN),
+        tools=[price],
+        toolsets=toolsets,
+        capabilities=[Toolweave(declare=declare)],
+    )
+    with agent.override(toolsets=[]) if form == "overridden" else nullcontext():
+        assert "Unknown tool" in pydantic_texts(await agent.run("Go."))[2]
+    result = await agent.run("Go.", deps=[], toolsets=[payments] * (form == "per run"))
+    assert "permission_denied" in pydantic_texts(result)[2]
+
+
+async def test_marks_count_behind_a_wrapper():
+    def echo(text: Verbatim) -> str:
+        return text
+
+    toolsets = [FunctionToolset([echo]).prefixed("my")]
+    agent = agent_of([("my_echo", {"text": "{{call:9}}"})], [], toolsets=toolsets)
+    assert pydantic_texts(await agent.run("Go.")) == {1: "{{call:9}}"}
+
+
+async def test_tools_annotated_as_read_only_overlap_undeclared(caplog):
+    together = asyncio.Barrier(2)
+
+    async def look() -> int:
+        return await together.wait()
+
+    annotated = Tool(look, annotations=ToolAnnotations(read_only=True))
+    result = await agent_of([("look", {})] * 2, [annotated, Tool(price, sequential=True)]).run(
+        "Go."
+    )
+    assert sorted(pydantic_texts(result).values()) == ["0", "1"] and not caplog.records

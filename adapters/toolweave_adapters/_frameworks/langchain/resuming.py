@@ -45,12 +45,12 @@ class NodeRecord:
         self._given = given = config["configurable"]
         self._node = node = given[_SCRATCHPAD]
         self._place = place = node.interrupt_counter()
-        stored = node.resume[place] if place < len(node.resume) else None
+        stored: Any = node.resume[place] if place < len(node.resume) else None
         self._resumed = isinstance(stored, dict) and stored.get("calls") == list(call_ids)
         if not self._resumed:
             stored = {"calls": list(call_ids), "finished": {}, "answers": {}, "asked": {}}
             node.resume[place : place + 1] = [stored]
-        self._stored: Any = stored
+        self._stored = stored
         self.finished: dict[str, Any] = self._stored["finished"]
         self._number_tasks_by_call()
 

@@ -18,8 +18,6 @@ from agents import (
 )
 from agents.strict_schema import ensure_strict_json_schema
 
-from toolweave.lowlevel import returns_of
-
 from ..answers import is_skip
 from ..declared import DeclaredTool
 from ..toolbox import Toolbox
@@ -27,6 +25,7 @@ from . import callbacks
 from .intercept import StandsFor, Views, without_views
 from .run_view import CURRENT, TOOLBOX, RunView, toolbox_of
 from .steps import Step
+from .tools import learn, returns_of_tool
 
 _OFFERED: weakref.WeakKeyDictionary[RunContextWrapper[Any], dict[str, FunctionTool]]
 _OFFERED = weakref.WeakKeyDictionary()
@@ -96,11 +95,11 @@ class Weaving:
         identity = declared, plain.description, plain.strict_json_schema
         known = self._shown.get(declared.name)
         if known is None or known[0] != identity:
-            function = getattr(plain, "__wrapped__", None)
-            returns = plain.output_json_schema or (function and returns_of(function))
             schema = declared.admitting_references(strict=plain.strict_json_schema)
             changes = {
-                "description": declared.described(plain.description, returns=returns),
+                "description": declared.described(
+                    plain.description, returns=returns_of_tool(plain)
+                ),
                 "params_json_schema": (
                     ensure_strict_json_schema(schema) if plain.strict_json_schema else schema
                 ),
@@ -114,19 +113,6 @@ class Weaving:
             return prompt
         lesson = self._toolbox.orchestrator.instructions
         return f"{prompt}\n\n{lesson}" if prompt else lesson
-
-
-def learn(toolbox: Toolbox, tool: FunctionTool) -> DeclaredTool:
-    """Show the toolbox a tool."""
-    plain = without_views(tool)
-    annotations = plain.mcp_annotations
-    return toolbox.learn(
-        plain.qualified_name,
-        plain.params_json_schema,
-        reviewed=plain.needs_approval is not False,
-        read_only=annotations is not None and annotations.read_only_hint is True,
-        function=getattr(plain, "__wrapped__", None),
-    )
 
 
 async def _on_llm_start(own: Any, context: Any, agent: Any, *rest: Any, **named: Any) -> None:
@@ -179,6 +165,9 @@ _MODEL = Views(
 
 class _NoHooks(AgentHooks[Any], StandsFor):
     own = None
+
+    def __call__(self) -> None:
+        """The SDK takes callable hooks to have no state, so twin agents can still be saved."""
 
 
 _NO_HOOKS = _HOOKS.apply(_NoHooks())

@@ -89,7 +89,7 @@ class _ApprovalRule(StandsFor):
         self, context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str
     ) -> bool:
         step = Step.of_run(context)
-        call = step and step.find(call_id, self.tool)
+        call = None if step is None else step.find(call_id, self.tool)
         if step is None or call is None:
             return await self._ask(context, json.dumps(arguments), call_id)
         if call.references:

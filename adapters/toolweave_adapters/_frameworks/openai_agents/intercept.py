@@ -1,6 +1,7 @@
 """Changes what some attributes of one object read as, while it stays the same object."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from types import new_class
 from typing import Any, TypeVar
@@ -45,6 +46,8 @@ class Views:
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__slots__": ()}
         subclass = new_class(base.__name__, (base,), {}, lambda body: body.update(names))
         type.__setattr__(subclass, "_toolweave_base", base)
+        if is_dataclass(base):  # a dataclass is equal only to one of its own class
+            type.__setattr__(subclass, "__eq__", _equal)
         for name, view in self._views.items():
             type.__setattr__(subclass, name, _Attribute(subclass, name, view))
         for name in self._unchanged:
@@ -71,6 +74,10 @@ def changed_copy(target: T, changes: Mapping[str, Any]) -> T:
     other = object.__new__(type(without_views(target)))
     vars(other).update(vars(target), **changes)
     return other
+
+
+def _equal(target: object, other: object) -> bool:
+    return without_views(target) == without_views(other)
 
 
 def _own(name: str, target: object) -> Any:

@@ -147,22 +147,18 @@ class Invocation:
             if not self._guarded and (stop := await self._check(tool, context, resolved)):
                 return stop
             arguments = context.tool_arguments
-        failures: list[Exception] = []
-        token = sdk.FAILURES.set(failures)
-        try:
-            output = await tool.on_invoke_tool(sdk.context_for(tool, context), arguments)
-        finally:
-            sdk.FAILURES.reset(token)
+        output, failure = await sdk.invoke(tool, context, arguments)
         if sdk.nested_run_waits(context):
             return Reply(output, paused=True)
-        if failures:
+        if failure is not None:
             # The SDK keeps an exception's text from the model, and so must we.
-            cause = as_tool_error(failures[0])
+            cause = as_tool_error(failure)
             told = ToolError(str(output), retryable=cause.retryable, retry_after=cause.retry_after)
             return Reply(output, failure=told)
         if self._call.position < len(self._turn.calls):
             output = snapshot(output)  # a later call may start before the SDK has made it text
-        if item or self._call.referenced or self._call.tool.options:
+        options = self._call.tool.options
+        if item or self._call.referenced or options.get("cache") or options.get("untrusted"):
             return await self._guard_early(tool, context, output, item)
         return Reply(output, _value(output))
 
@@ -184,7 +180,7 @@ class Invocation:
     async def _guard_early(
         self, tool: FunctionTool, context: ToolContext[Any], output: Any, item: bool
     ) -> Reply:
-        """Run the output guardrails now, before a reference or a record reads what they block."""
+        """Run the output guardrails now, before a reference or the cache takes what they block."""
         agent: Any = context.agent
         for guardrail in tool.tool_output_guardrails or ():
             data = ToolOutputGuardrailData(context, agent, output)

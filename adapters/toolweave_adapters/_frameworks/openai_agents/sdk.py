@@ -40,6 +40,19 @@ def context_for(tool: FunctionTool, context: Any) -> Any:
     return tool_module._get_function_tool_invoke_context(tool, context)
 
 
+async def invoke(
+    tool: FunctionTool, context: ToolContext[Any], arguments: str
+) -> tuple[Any, Exception | None]:
+    """The tool's output, and the failure that it is the SDK's wording of, if any."""
+    failures: list[Exception] = []
+    token = FAILURES.set(failures)
+    try:
+        output = await tool.on_invoke_tool(context_for(tool, context), arguments)
+    finally:
+        FAILURES.reset(token)
+    return output, failures[0] if failures else None
+
+
 def note_failures(invoker: Any) -> None:
     """Have an `on_invoke_tool` made by the SDK add each failure that it words to `FAILURES`."""
     invoker = getattr(invoker, "_invoke", invoker)  # an MCP tool under the agent's approval policy
