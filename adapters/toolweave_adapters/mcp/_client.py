@@ -13,8 +13,7 @@ from weakref import WeakSet
 from mcp import Client, ClientSession, types
 
 from toolweave import Context, ToolError, ToolOptions, tool
-from toolweave._execution.attempt import end_notice
-from toolweave.lowlevel import AnyTool, jsonable, mask
+from toolweave.lowlevel import AnyTool, end_notice, jsonable, mask
 
 from .._common.declare import Declare, layered, options_for
 from .._common.scope import scoped
