@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from toolweave.lowlevel import AnyTool
 
 from .._common.schema_summary import resolve
+from .._common.script_names import RUN_SCRIPT
 from ._functions import FINAL_ANSWER, Function, functions_of
-from ._outcome import NAME
 
 _LESSON = (
     "Run a Python script that calls the tools as plain functions. You get back what it prints and"
@@ -65,7 +65,7 @@ def definition(
     stubs = _Stubs().of(functions_of(tools, final_answer).values())
     code = {"type": "string", "description": f"The script. It can call:\n\n{stubs}"}
     schema = {"properties": {"code": code}, "required": ["code"], "additionalProperties": False}
-    return Definition(NAME, lesson, {"type": "object", **schema})
+    return Definition(RUN_SCRIPT, lesson, {"type": "object", **schema})
 
 
 class _Stubs:

@@ -8,8 +8,7 @@ from typing import Any
 from toolweave import Error, Request, Result
 from toolweave.lowlevel import shorten
 
-NAME = "run_script"
-"""What the model calls to run a script."""
+from .._common.script_names import RUN_SCRIPT
 
 _WRITES_SHOWN = 50
 
@@ -61,7 +60,7 @@ class Outcome:
             call_id: The id of the model's call.
             position: That call's place in its turn.
         """
-        result = Result(call_id, NAME, position, attempts=1, timestamp=time.time())
+        result = Result(call_id, RUN_SCRIPT, position, attempts=1, timestamp=time.time())
         result.untrusted = self.untrusted
         result.media = tuple(media for one in self.results for media in one.media)
         if self.ok:

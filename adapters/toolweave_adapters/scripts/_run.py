@@ -18,6 +18,7 @@ from pydantic_monty import MontyError, ResourceLimits
 from toolweave import Decisions, Error, Event, Orchestrator, RunOptions, TurnCutOff
 from toolweave.lowlevel import DrivenBatch, engine_of, open_batch
 
+from .._common.script_names import RUN_SCRIPT
 from . import _report, _streaming
 from ._calls import Calls
 from ._check import check_generators, check_names, open_probes, run_probes
@@ -26,7 +27,7 @@ from ._host import LiveHost, Paused
 from ._interpret import Ending, interpret
 from ._limits import ScriptLimits, Stopped
 from ._marks import Marks
-from ._outcome import NAME, Outcome
+from ._outcome import Outcome
 from ._program import Program
 from ._scout.scout import Scout, analyse
 from ._state import Script, State, VariablesLost
@@ -81,7 +82,12 @@ class ScriptRun:
         policy = engine_of(self._orchestrator).policy
         if resume is not None or self._marks.can_mix(self._orchestrator.tools.values()):
             policy = partial(self._marks.rule, policy)
-        options: Any = {**self._options, "name": NAME, "on_event": self._on_event, "policy": policy}
+        options: Any = {
+            **self._options,
+            "name": RUN_SCRIPT,
+            "on_event": self._on_event,
+            "policy": policy,
+        }
         if resume is None:
             options["references"] = False
         self._batch = open_batch(self._orchestrator, resume=resume, **options)

@@ -2,7 +2,7 @@
 
 Between two calls a script usually computes for microseconds, and handing each such step to a
 thread costs more than all the rest of a call. So a script starts on a *quick* worker, whose steps
-run on the event loop, and which is killed if one takes more than 20 ms. `TooSlow` then tells the
+run on the event loop, and which is killed if one takes more than 40 ms. `TooSlow` then tells the
 caller to start over on a *patient* worker, whose steps run in a thread. Starting over repeats no
 call, because the script is deterministic and is given the replies that it had before.
 
@@ -17,11 +17,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cache, partial
 from importlib.resources import files
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 from pydantic_monty import (
     NOT_HANDLED,
     Monty,
@@ -31,11 +31,13 @@ from pydantic_monty import (
     ResourceLimits,
 )
 
+from toolweave.lowlevel import current_runtime
+
 T = TypeVar("T")
 
-_LONGEST_QUICK_STEP = 0.02
-# A quick worker may use the event loop for this long, plus an allowance for each step.
-_QUICK_SECONDS, _QUICK_SECONDS_PER_STEP = 0.1, 0.0005
+_LONGEST_QUICK_STEP = 0.04
+# Once its steps have held the loop for longer than this in all, a quick worker gets a thread too.
+_LOOP_SECONDS, _LOOP_SECONDS_PER_STEP = 0.1, 0.0005
 _YIELD_AFTER = 0.002
 # The host answers these, so that it can give the same answers again.
 _OS_POLICY: OSPolicy = {"datetime": "call_host", "sleep": "call_host", "random_start": "call_host"}
@@ -45,6 +47,45 @@ class TooSlow(Exception):
     """The work does not belong on the event loop."""
 
 
+class _Thread:
+    """Makes requests one at a time. anyio's threads cost three times as much for each."""
+
+    def __init__(self) -> None:
+        self._loop = current_runtime()
+        self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="toolweave-script", daemon=True)
+        self._thread.start()
+        self.busy = False
+
+    async def run(self, request: Callable[..., T], *arguments: Any) -> T:
+        done = self._loop.signal()
+        values: list[T] = []
+        errors: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                values.append(request(*arguments))
+            except BaseException as error:
+                errors.append(error)
+            self.busy = False
+            self._loop.call(done.set)
+
+        self.busy = True
+        self._work.put(work)
+        await done.wait()
+        if errors:
+            raise errors.pop()
+        return values[0]
+
+    def close(self) -> None:
+        self._work.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            work()
+
+
 class Worker:
     """One interpreter. Make every request to it through `step`."""
 
@@ -52,38 +93,32 @@ class Worker:
 
     def __init__(self, patient: bool) -> None:
         self._patient = patient
+        self._thread = _Thread() if patient else None
         self._pid: int | None = None
-        self._closed = False
         self._exit = ExitStack()
-        self._in_use = threading.Lock()
-        self._allowance = _QUICK_SECONDS
+        self._allowance = _LOOP_SECONDS
         self._since_yield = 0.0
 
     async def step(self, request: Callable[..., T], *arguments: Any) -> T:
         """Make one request, such as `snapshot.resume`, and wait for the worker's answer."""
-        if self._patient:
-            # Not anyio's shared limiter: forty slow scripts would use it up.
-            return await anyio.to_thread.run_sync(
-                partial(self._in_thread, request, *arguments),
-                abandon_on_cancel=True,
-                limiter=anyio.CapacityLimiter(1),
-            )
-        if self._since_yield > _YIELD_AFTER:
-            self._since_yield = 0.0
-            await anyio.lowlevel.checkpoint()
-        if self._allowance < 0:
-            raise TooSlow
-        began = time.perf_counter()
         try:
-            return request(*arguments)
+            if self._thread is not None:
+                return await self._thread.run(request, *arguments)
+            if self._since_yield > _YIELD_AFTER:
+                self._since_yield = 0.0
+                await anyio.lowlevel.checkpoint()
+            began = time.perf_counter()
+            answer = request(*arguments)
         except MontyCrashedError as error:
-            if error.timed_out:
+            if error.timed_out and not self._patient:
                 raise TooSlow from None
             raise
-        finally:
-            took = time.perf_counter() - began
-            self._since_yield += took
-            self._allowance += _QUICK_SECONDS_PER_STEP - took
+        took = time.perf_counter() - began
+        self._since_yield += took
+        self._allowance += _LOOP_SECONDS_PER_STEP - took
+        if self._allowance < 0:
+            self._thread = _Thread()
+        return answer
 
     async def install(self, module: str, code: str) -> None:
         """Run `code`, which may import `_inside/<module>.py` under the name `_tw_<module>`."""
@@ -101,12 +136,6 @@ class Worker:
             with suppress(OSError):
                 os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def _in_thread(self, request: Callable[..., T], *arguments: Any) -> T:
-        with self._in_use:
-            if self._closed:
-                raise RuntimeError("the script was cancelled before this step began")
-            return request(*arguments)
-
     def _open(self, pool: Monty, limits: ResourceLimits) -> None:
         checkout = pool.checkout(
             limits=limits, os_policy=_OS_POLICY, assert_message_annotations=False
@@ -115,11 +144,11 @@ class Worker:
         self._pid = self.session.worker_pid
 
     def _close(self) -> None:
-        self._closed = True
-        if self._in_use.locked():
-            self.kill()
-        with self._in_use:
-            self._exit.close()
+        if self._thread is not None:
+            if self._thread.busy:
+                self.kill()  # so that the thread ends at once
+            self._thread.close()
+        self._exit.close()
 
 
 class Workers(ExitStack):

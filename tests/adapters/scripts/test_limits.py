@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from support.script_world import World
-from toolweave_adapters.scripts import ScriptLimits, Session, _workers
+from toolweave_adapters.scripts import ScriptLimits, Session
 
 pytestmark = [
     pytest.mark.anyio,
@@ -79,20 +79,19 @@ async def test_a_value_that_is_endless_as_text_is_refused():
     assert (await session.run("#" * 200_000)).error.code == "too_large"
 
 
-async def test_a_long_computation_leaves_the_loop_and_repeats_nothing(monkeypatch):
-    threads, in_thread = set(), _workers.Worker._in_thread
+async def test_a_long_computation_moves_to_a_thread_and_repeats_nothing():
+    threads = {}
 
-    def noting(*arguments):
-        threads.add(threading.current_thread())
-        return in_thread(*arguments)
+    def note_threads(name, key):
+        threads[key] = [thread.name for thread in threading.enumerate()]
+        return 0
 
-    monkeypatch.setattr(_workers.Worker, "_in_thread", noting)
-    world = World(lambda name, key: 0)
-    code = "print(put(1, 2))\nn = 0\nfor i in range(3_000_000): n += 1\nput(2, n)"
+    world = World(note_threads)
+    code = "print(put(1, 2))\nn = 0\nfor i in range(9_000_000): n += 1\nput(2, n)"
     outcome = await Session(world.orchestrator, limits=PATIENT).run(code)
-    assert (outcome.output, world.writes) == ("4\n", [("put", 1, 2), ("put", 2, 3_000_000)])
-    assert threads
-    assert threading.current_thread() not in threads
+    assert (outcome.output, world.writes) == ("4\n", [("put", 1, 2), ("put", 2, 9_000_000)])
+    assert "toolweave-script" in threads[2]
+    assert "toolweave-script" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.parametrize("code", ["while True: pass", "get(1), get(2)"])

@@ -18,7 +18,6 @@ import _tw_helpers as helpers  # type: ignore[import-not-found]
 
 # Looking for this in a value's `repr` finds an unknown at any depth, at native speed.
 MARK = "<unknown to the scout>"
-MOST_IDLE_STEPS = 1000
 
 
 class Unknown:
@@ -59,6 +58,7 @@ stopped = False
 unknowns = 0
 gaps = 0
 idle_steps = 0
+most_idle_steps = 0
 latest: Any = None
 latest_unknown = False
 fresh_may_hold_known = False
@@ -97,7 +97,7 @@ def count_step() -> None:
     global idle_steps
     if ahead:
         idle_steps += 1
-        if idle_steps > MOST_IDLE_STEPS:
+        if idle_steps > most_idle_steps:
             stop()
 
 
@@ -344,7 +344,8 @@ def collect(gaps_before: int, kind: str, found: Any) -> Any:
 
 
 def tool(name: str, line: int, args: Any, kwargs: Any) -> Any:
-    global ahead, idle_steps
+    """The host gives `[value]`, or else how many loop steps to take in search of another call."""
+    global ahead, idle_steps, most_idle_steps
     if stopped:
         stop()
     missing: Any = None
@@ -360,9 +361,9 @@ def tool(name: str, line: int, args: Any, kwargs: Any) -> Any:
         kwargs = {key: None if key in missing else value for key, value in kwargs.items()}
     steps, idle_steps = idle_steps, 0
     found = host(steps, name, line, args, kwargs, missing)
-    if found:
+    if type(found) is list:
         return found[0]
-    ahead = True
+    ahead, most_idle_steps = True, found
     return unknown()
 
 

@@ -36,13 +36,14 @@ from .statements import ASK, rewrite
 
 _MOST_UNADOPTED = 1000
 _MOST_WRITES_AHEAD = 100
-_UNKNOWN: ExternalResult = {"return_value": []}
+# How many iterations a look goes on for without reaching a call. Fruitless looks shorten it.
+_LONGEST_REACH, _SHORTEST_REACH = 2000, 50
 
 # Looking is paid for in credit, of which one unit is about the cost of one question to the host.
 # That keeps a script's cost linear even where looking finds nothing, as in a long chain.
 _FIRST_CREDIT = 3000
 _COST_OF_LOOK = 20
-_STEPS_PER_UNIT = 2
+_STEPS_PER_UNIT = 1
 _BYTES_PER_UNIT = 5000
 _CREDIT_PER_FIND = 16
 _CREDIT_PER_CALL = 1
@@ -97,6 +98,7 @@ class Scout:
         self._credit = {"unseen call": float(_FIRST_CREDIT), "reply": float(_FIRST_CREDIT)}
         self._reasons: set[str] = set()
         self._earned = 0.0
+        self._reach = _LONGEST_REACH
         self.has_found = False
 
     def follow(self, program: Program, state: State) -> None:
@@ -138,7 +140,7 @@ class Scout:
 
     async def _look(self, worker: Worker) -> float:
         """Returns its cost."""
-        look = _Look(self._calls, self._functions, self._room(), self._can_pause)
+        look = _Look(self._calls, self._functions, self._room(), self._reach, self._can_pause)
         try:
             at = await self._start(worker, look)
             while isinstance(at, FunctionSnapshot | NameLookupSnapshot):
@@ -161,6 +163,7 @@ class Scout:
                 raise
             # Any other exception is the script's own, and the real one will get there too.
         self.has_found = self.has_found or look.found > 0
+        self._reach = _LONGEST_REACH if look.found else max(self._reach // 4, _SHORTEST_REACH)
         size = len(self._checkpoint or b"") / _BYTES_PER_UNIT
         return _COST_OF_LOOK + size + look.cost - look.found * _CREDIT_PER_FIND
 
@@ -201,7 +204,12 @@ class _Look:
     """
 
     def __init__(
-        self, calls: Calls, functions: Mapping[str, Function], room: int, can_pause: bool
+        self,
+        calls: Calls,
+        functions: Mapping[str, Function],
+        room: int,
+        reach: int,
+        can_pause: bool,
     ) -> None:
         self._calls, self._functions, self._room, self._can_pause = (
             calls,
@@ -209,6 +217,7 @@ class _Look:
             room,
             can_pause,
         )
+        self._unknown: ExternalResult = {"return_value": reach}
         self._writes_ahead: list[Sequence[Claim]] = []
         self.asked: ChainMap[str, int] = ChainMap()
         self.asked_while_exact: dict[str, int] = {}
@@ -256,7 +265,7 @@ class _Look:
                 if step.call is None or self.found >= self._room:
                     return None
                 if self._may_start(step):
-                    return _UNKNOWN
+                    return self._unknown
         return self._not_started(step, function, missing)
 
     def _known(self, question: Question) -> Reply | None:
@@ -273,12 +282,12 @@ class _Look:
 
     def _begun(self, step: Step) -> ExternalResult:
         if step.number is None and self._is_behind_write(step):
-            return _UNKNOWN  # it was started for another place in the script
+            return self._unknown  # it was started for another place in the script
         self._count(step.question)
         if self._writes_ahead and (reply := self._calls.preview(step)):
             return _found(reply)
         step.awaited_by_scout = True
-        return _UNKNOWN
+        return self._unknown
 
     def _may_start(self, step: Step) -> bool:
         if self._is_behind_write(step):
@@ -296,7 +305,7 @@ class _Look:
         if self._can_pause and function.tool.confirm is True:
             return None
         if function.always_reads:
-            return _UNKNOWN
+            return self._unknown
         self._calls.prepare(step, function)
         if step.call is None or len(self._writes_ahead) >= _MOST_WRITES_AHEAD:
             return None
@@ -311,7 +320,7 @@ class _Look:
             ]
         )
         self._writes_ahead.append(self._calls.claims(step, unknown))
-        return _UNKNOWN
+        return self._unknown
 
     def _is_behind_write(self, step: Step) -> bool:
         self.cost += math.sqrt(len(self._writes_ahead))
