@@ -34,7 +34,8 @@ print(await asyncio.gather(*[get_customer(id=order["customer"]) for order in ord
 COUNTED = {
     "Loop": "for n in range({calls}):\n    await get_customer(id=n)\n",
     "Chain": "n = 0\nfor _ in range({calls}):\n    n = await get_customer(id=n)\n",
-    "Gather": "import asyncio\nawait asyncio.gather(*[get_customer(id=n) for n in range({calls})])\n1",
+    "Gather": "import asyncio\n"
+    "x = await asyncio.gather(*[get_customer(id=n) for n in range({calls})])",
 }
 EDITS = """
 import asyncio

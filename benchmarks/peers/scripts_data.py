@@ -15,7 +15,6 @@ import anyio
 from toolweave import ToolError, tool
 from toolweave.lowlevel import AnyTool
 
-WAYS = ("calls", "references", "awaited", "scripts")
 Task = dict[str, Any]
 
 

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
 from pydantic_monty import ExternalSettledResult
 
 from ._functions import JsonForm
@@ -86,7 +87,7 @@ def answer(reply: Reply, name: str = "", args: Sequence[Any] = ()) -> ExternalSe
     """A reply as Monty takes it. `name` and `args` are those of the function that was called."""
     if reply.kind != VALUE:
         return {"exc_type": reply.kind, "message": reply.text}  # type: ignore[typeddict-item]
-    value = json.loads(reply.text)
+    value = from_json(reply.text, cache_strings=False)
     if name in OS_FUNCTIONS:
         if name == SEED:
             value = hashlib.shake_128(value.encode()).digest(min(args[0], 1 << 20))
