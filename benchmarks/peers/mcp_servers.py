@@ -5,6 +5,7 @@ server: `toolweave serve` beside the SDK's `MCPServer`. The argument `serve` run
 """
 
 import asyncio
+import gc
 import os
 import shutil
 import socket
@@ -92,6 +93,7 @@ async def cpu(title: str, plain: Way, ours: Way, make: Callable[[int], Call]) ->
         spent: list[list[float]] = [[], []]
         for _ in range(ROUNDS):
             for way, times in zip((plain, ours), spent, strict=True):
+                gc.collect()  # or a full collection falls on the same side in every round
                 started = time.process_time()
                 for _ in range(repeats):
                     answers: Any = await way(calls)
