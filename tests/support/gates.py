@@ -160,6 +160,7 @@ class InProcess(Simulation):
             priority=call.chain,
         )
         notify(self.gate.request(request, self.now))
+        self._look(call)
 
     def release(self, call):
         notify(self.gate.release(self._requests[call], self.now))

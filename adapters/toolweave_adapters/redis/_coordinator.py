@@ -4,8 +4,7 @@ import math
 import os
 import weakref
 
-from toolweave._scheduling.coordinator import LeaseRequest
-from toolweave.lowlevel import Lease, require_positive, result_of
+from toolweave.lowlevel import Lease, LeaseRequest, require_positive, result_of
 
 from ._lease import RedisLease
 from ._server import pool_for, prefix_for

@@ -8,8 +8,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from toolweave import ToolError
-from toolweave._scheduling.coordinator import LeaseRequest
-from toolweave.lowlevel import GATE_CONSTANTS
+from toolweave.lowlevel import GATE_CONSTANTS, LeaseRequest
 
 from ._script import LONGEST, bucket_of, encode
 from ._server import log_long_wait

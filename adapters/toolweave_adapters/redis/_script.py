@@ -9,10 +9,10 @@ from importlib.resources import files
 from typing import Any
 
 from toolweave import ToolError
-from toolweave._scheduling.coordinator import LeaseRequest
 from toolweave.lowlevel import (
     GATE_CONSTANTS,
     Lane,
+    LeaseRequest,
     Need,
     as_spelled,
     key_text,

@@ -106,7 +106,10 @@ class Grant:
             job.tool.latency,
             () if self.remote is None else self.remote[0],
         )
-        notify(GATE.request(request, run.now()))
+        if notices := GATE.request(request, run.now()):
+            notify(notices)
+        if request.status == GRANTED:
+            self._look()
 
     def alive(self) -> bool:
         """Whether its loop is open, or its thread still runs."""

@@ -103,6 +103,9 @@ class ClaimTable(Generic[T]):
                     if not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
                         return False
                     break
+            else:  # reads among reads
+                self._holders[order], self._unsorted[order] = holder, claims
+                return True
         self.add(order, holder, claims)
         return True
 

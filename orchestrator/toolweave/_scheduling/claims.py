@@ -10,21 +10,24 @@ from string import Formatter
 from typing import Any, NamedTuple
 
 from .._base.context import hook, part_of
-from .keys import ALL_FILES, MAX_SEGMENTS, SEPARATOR, file_keys, fold_key
-from .keys import ALL_WRITES as ALL_WRITES
-from .keys import ANYTHING as ANYTHING
-from .keys import Key as Key
-from .keys import as_spelled as as_spelled
-from .keys import describe as describe
-from .keys import fold as fold
-from .keys import key_text as key_text
-from .keys import parse_key as parse_key
+from .keys import (
+    ALL_FILES,
+    ANYTHING,
+    MAX_SEGMENTS,
+    SEPARATOR,
+    Key,
+    as_spelled,
+    file_keys,
+    fold,
+    fold_key,
+    key_text,
+    parse_key,
+)
 
 READ, WRITE, USE = "reads", "writes", "uses"
 Claim = tuple[Key, str]
 Keys = str | Iterable[str] | Callable[..., str | Iterable[str] | None]
 
-_segment = key_text
 _LISTS = (list, tuple, set, frozenset)
 
 

@@ -23,38 +23,31 @@ Together these bound every wait under bounded load, whatever mix of keys and lim
 """
 
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, count
 
 from .._base.calls import Error
 from .._loop.forks import reset_after_fork
 from .bucket import DEADLINE_MARGIN, LOOKAHEAD, NEVER, Bucket, Slot, forget_all_calls
-from .claim_table import ClaimTable, conflict
+from .claim_table import ClaimTable
 from .claims import Claim
 from .gate_request import ENDED, GRANTED, WAITING, Followers, GateRequest
 from .keys import ALL_FILES
 from .limit import Limit, reserving_order
 from .nesting import blockers, deadlocked, stalled, waiter_to_yield_to
+from .refusals import BEHIND_STUCK_THREAD, DEADLOCK, TOO_LONG, refusal_at
+from .refusals import MAX_PAUSE as MAX_PAUSE
 from .statistics import Statistics, call_statistics, log_long_wait, statistics_of
 from .turns import Waiter
+from .waiting_batch import LONG_WAIT, RECHECK, WaitingBatch
 
 STOP_GRACE = 5.0
 """Seconds that a call waits for a thread which could not be stopped, and for which a write whose
 outcome is unknown keeps its keys."""
 
-MAX_PAUSE = 60.0
-"""A longer `Retry-After` fails calls instead of holding them."""
-
 FREE_QUEUES = 2
 """How many queues a call waits in before it keeps what it gets."""
-
-RECHECK = 1.0
-"""Seconds between looks at what changes unannounced: a closed loop, or a wait that rule 6 ends."""
-
-LONG_WAIT = 10.0
-"""Seconds after which a wait is logged. It is logged again each time that it has doubled."""
 
 GATE_CONSTANTS = {
     "STOP_GRACE": STOP_GRACE,
@@ -70,36 +63,7 @@ GATE_CONSTANTS = {
 _HELD = 1 << 62
 """Taken from the order of a granted request, which puts holders ahead of all that wait."""
 
-_LATER = "Try again later."
-_CYCLE = Error(
-    "resource_busy",
-    "Not run: what it needs is held by a call that is waiting for it.",
-    True,
-    _LATER,
-)
-_STUCK = Error(
-    "resource_busy",
-    "Not run: what it needs is held by a call that cannot be stopped.",
-    True,
-    _LATER,
-)
-_SLOW = Error("rate_limited", "Not run: the wait for the tool's limit is too long.", True, _LATER)
-
 _Bucket = Bucket[GateRequest]
-
-
-@dataclass(slots=True)
-class _WaitingBatch:
-    """A batch's waiting requests, oldest first.
-
-    One of them, the `watcher`, is poked at `due` to look for closed loops and long waits, so that
-    10,000 waiters need one timer and write one line of log.
-    """
-
-    watcher: GateRequest
-    due: float
-    log_after: float = LONG_WAIT
-    requests: OrderedDict[GateRequest, None] = field(default_factory=OrderedDict)
 
 
 class Gate:
@@ -115,7 +79,7 @@ class Gate:
         # One orchestrator's keys enter the table as they are, which spares most programs a copy.
         self._plain_scope = 0
         self._granted: dict[GateRequest, None] = {}
-        self._waiting: dict[object, _WaitingBatch] = {}
+        self._waiting: dict[object, WaitingBatch] = {}
         self._aside: dict[GateRequest, None] = {}
         self._orphans_sought = -NEVER
         # Granted requests whose threads were left running, and their claims.
@@ -131,7 +95,10 @@ class Gate:
         self._to_serve: deque[_Bucket] = deque()
 
     def request(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
-        """Grant the request, refuse it or queue it. One that has ended may ask again."""
+        """Grant the request, refuse it or queue it. One that has ended may ask again.
+
+        A request that is granted at once gets no notice: its owner looks at its `status`.
+        """
         with self._lock:
             if not self._granted and not self._waiting:
                 self._plain_scope = id(request.scope)
@@ -222,8 +189,10 @@ class Gate:
                     self._refuse(request, refusal, now)
                 else:
                     self._set_alarm(request, when)
-                    if oldest := self._watch(request, now):
-                        long_wait = call_statistics(oldest, self._table, now)
+                    if (batch := self._waiting[request.batch]).watcher is request:
+                        if oldest := batch.look(now):
+                            long_wait = call_statistics(oldest, self._table, now)
+                        self._set_alarm(request, batch.due)
             notices = self._finish(now)
         if long_wait is not None:
             log_long_wait(long_wait)
@@ -279,6 +248,7 @@ class Gate:
         if request.status == WAITING:
             self._stop_waiting(request, now)
             request.since = now
+            self._notices.append(request)
         if request.order is not None and request.order > 0:
             self._table.add(request.arrival - _HELD, request, request.scoped)
             self._leave_keys(request)
@@ -286,7 +256,6 @@ class Gate:
         if request.needs:
             request.take_limits(now)
         request.status = GRANTED
-        self._notices.append(request)
 
     def _keys_admit(self, request: GateRequest, now: float) -> bool:
         """Takes a place in the queues of its keys, and waits there unless it is first."""
@@ -316,7 +285,7 @@ class Gate:
             limit, tenant, cost = need
             bucket = limit.bucket(tenant, now)
             when = bucket.admits_at(cost, now)
-            if (when > now or bucket.failures) and (no := _refusal(request, bucket, when, now)):
+            if (when > now or bucket.failures) and (no := refusal_at(request, bucket, when, now)):
                 self._refuse(request, no, now)
                 return False
             inherited = request.inherited(bucket) if request.ancestors else None
@@ -345,7 +314,7 @@ class Gate:
             _, _, request, cost, _ = batch.waiters[0]
             when = bucket.admits_at(cost, now)
             if when > now or not bucket.has_slot():
-                if not _refusal(request, bucket, when, now):
+                if not refusal_at(request, bucket, when, now):
                     if when > now:
                         self._set_alarm(request, when)
                     return
@@ -372,10 +341,14 @@ class Gate:
     def _follow_up(self, claims: tuple[Claim, ...], followers: Followers, now: float) -> None:
         """Nested requests with the same claims have lost the request that they waited for."""
         while followers:
-            self._try(request := next(iter(followers)), now)
-            if request.status == GRANTED and followers and conflict(claims, claims):
-                request.followers = {claims: followers}  # the rest need not each find that out
+            holder = next(self._table.opposing(claims, 0), None)
+            # A holder with no waiting descendant is no ancestor of theirs, and closes no circle.
+            if holder and not holder.waiting_below and claims not in (holder.followers or ()):
+                # They need not each find that out, which would be quadratic on a busy key.
+                holder.followers = holder.followers or {}
+                holder.followers[claims] = followers
                 return
+            self._try(next(iter(followers)), now)
 
     def _work_off(self, now: float) -> None:
         while True:
@@ -422,7 +395,7 @@ class Gate:
         if request.status != WAITING:
             request.status = WAITING
             if (batch := self._waiting.get(request.batch)) is None:
-                batch = self._waiting[request.batch] = _WaitingBatch(request, now + RECHECK)
+                batch = self._waiting[request.batch] = WaitingBatch(request, now)
                 self._set_alarm(request, batch.due)
             batch.requests[request] = None
             for ancestor in request.ancestors:
@@ -430,7 +403,7 @@ class Gate:
                 ancestor.waiting_below.add(request)
         request.note_wait(cause, now)
         if request.ancestors and deadlocked(request, self._table):
-            self._refuse(request, _CYCLE, now)
+            self._refuse(request, DEADLOCK, now)
             return
         if request.yields or (request.reserved and cause == "slots"):
             self._set_alarm(request, now + RECHECK)
@@ -443,8 +416,8 @@ class Gate:
         request.give_up_at = min(request.give_up_at, now + STOP_GRACE) if stuck else NEVER
         max_wait = request.queued[0].limit.max_wait if request.queued else None
         if max_wait is not None and request.limited_since(now) + max_wait < request.give_up_at:
-            return request.limited_since(now) + max_wait, _SLOW
-        return request.give_up_at, _STUCK
+            return request.limited_since(now) + max_wait, TOO_LONG
+        return request.give_up_at, BEHIND_STUCK_THREAD
 
     def _behind_stuck(self, request: GateRequest) -> bool:
         if request.queued:
@@ -454,21 +427,6 @@ class Gate:
     def _all_stuck(self, bucket: _Bucket) -> bool:
         newest_first = reversed(bucket.slots)
         return bucket.all_running() and all(one.users[-1] in self._stuck for one in newest_first)
-
-    def _watch(self, request: GateRequest, now: float) -> GateRequest | None:
-        """Keep a watcher's alarm set. Returns its batch's oldest waiter, if due for the log."""
-        batch = self._waiting[request.batch]
-        if batch.watcher is not request:
-            return None
-        oldest = next(iter(batch.requests))
-        waited = now - oldest.since
-        is_long = waited >= batch.log_after
-        if is_long:
-            batch.log_after = 2 * waited
-        if batch.due <= now:
-            batch.due = now + min(max(RECHECK, waited / 10), 30 * RECHECK)
-        self._set_alarm(request, batch.due)
-        return oldest if is_long else None
 
     def _set_alarm(self, request: GateRequest, when: float) -> None:
         if when < request.alarm and not request.orphaned():
@@ -546,12 +504,11 @@ class Gate:
             if ancestor.waiting_below:
                 ancestor.waiting_below.discard(request)
         batch = self._waiting[request.batch]
-        del batch.requests[request]
-        if not batch.requests:
-            del self._waiting[request.batch]
-        elif batch.watcher is request:
-            batch.watcher = next(reversed(batch.requests))  # likely to wait the longest
+        batch.remove(request)
+        if batch.requests:
             self._set_alarm(batch.watcher, batch.due)
+        else:
+            del self._waiting[request.batch]
 
     def _leave_queue(self, request: GateRequest) -> None:
         """Leave the limit or the followers where it waits, and give back what it has reserved."""
@@ -589,23 +546,6 @@ def _scoped(request: GateRequest) -> list[Claim]:
 def _lapsed(request: GateRequest, now: float) -> bool:
     """Whether it has lingered long enough. A time far ahead is of some other, virtual clock."""
     return request.lapses_at != NEVER and not now < request.lapses_at < now + 2 * STOP_GRACE
-
-
-def _refusal(request: GateRequest, bucket: _Bucket, when: float, now: float) -> Error | None:
-    """The answer to a request that this limit will not admit in time."""
-    if bucket.open_until > now:
-        message = f"Not run: the service failed {bucket.failures} times in a row and seems down."
-        advice = f"Do without it, or try again in {bucket.open_until - now:.0f} s."
-        return Error("unavailable", message, True, advice)
-    if when > now:
-        max_wait = bucket.limit.max_wait
-        if max_wait is None:
-            too_long = bucket.paused_until > now + MAX_PAUSE
-        else:
-            too_long = when > request.limited_since(now) + max_wait
-        if too_long:
-            return Error(_SLOW.code, _SLOW.message, True, f"Try again in {when - now:.1f} s.")
-    return None
 
 
 GATE = Gate()

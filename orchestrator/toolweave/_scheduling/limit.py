@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.context import Hook, hook
 from .._base.errors import Refusal
-from .bucket import NEVER as NEVER
-from .bucket import Bucket, LeakyBucket
+from .bucket import NEVER, Bucket, LeakyBucket
 from .claims import Template
 
 if TYPE_CHECKING:

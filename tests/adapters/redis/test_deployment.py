@@ -13,8 +13,7 @@ import pytest
 import toolweave_adapters.redis
 from support.batches import calls, codes, sleeper, together
 from toolweave import Context, Limit, Orchestrator, Statistics, tool
-from toolweave._scheduling.coordinator import LeaseRequest
-from toolweave.lowlevel import GATE_CONSTANTS
+from toolweave.lowlevel import GATE_CONSTANTS, LeaseRequest
 from toolweave_adapters.redis import RedisCoordinator, RedisJournal
 from toolweave_adapters.redis._script import encode
 

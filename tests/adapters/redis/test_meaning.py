@@ -11,11 +11,9 @@ import trio
 
 from support.serial_cases import World, approve, make_case, outcomes, serial
 from toolweave import Call, Caller, Context, Limit, Orchestrator, ToolError, tool
-from toolweave._execution.attempt import end_notice
 from toolweave._scheduling.claim_table import conflict
-from toolweave._scheduling.coordinator import LeaseRequest
 from toolweave._scheduling.keys import parse_key
-from toolweave.lowlevel import engine_of
+from toolweave.lowlevel import LeaseRequest, end_notice, engine_of
 from toolweave_adapters.redis import RedisJournal
 
 pytestmark = pytest.mark.anyio

@@ -15,10 +15,10 @@ import pytest
 from support.batches import calls, codes, sleeper, starts, together
 from support.virtual_time import virtual
 from toolweave import Caller, Limit, Orchestrator, Statistics, tool
-from toolweave._execution.attempt import end_notice
 from toolweave._scheduling.gate import GATE, Gate
 from toolweave._scheduling.gate_request import ENDED, GRANTED, GateRequest
 from toolweave._scheduling.limit import Need
+from toolweave.lowlevel import end_notice
 
 NOW = {"seconds": 0}
 GUARDS = {
