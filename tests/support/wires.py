@@ -201,7 +201,7 @@ class Responses(Wire):
                 for piece in split(item["content"][0]["text"]):
                     delta = {"delta": piece, "item_id": "msg_1", "logprobs": []}
                     yield {"type": "response.output_text.delta", **delta, **at}
-            for piece in split(item["arguments"]) if "arguments" in item else ():
+            for piece in split(item["arguments"]) if item["type"] == "function_call" else ():
                 yield {"type": "response.function_call_arguments.delta", "delta": piece, **at}
             yield {"type": "response.output_item.done", "item": item, **at}
         yield {"type": f"response.{response['status']}", "response": response}

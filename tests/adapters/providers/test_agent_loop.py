@@ -362,3 +362,38 @@ async def test_the_servers_do_refuse(wire, change):
         body = server.requests[-1]
         sent = [httpx.post(server.url, json=one, trust_env=False) for one in (change(body), body)]
     assert [response.status_code for response in sent] == [400, 200]
+
+
+@whole_and_streamed
+@pytest.mark.parametrize("wire", [ANTHROPIC, RESPONSES], ids=repr)
+async def test_a_deferred_tool_runs_once_the_providers_search_has_found_it(wire, stream):
+    if wire is ANTHROPIC:
+        search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+        use = {"type": "server_tool_use", "id": "s", "name": search["name"], "input": {"q": "note"}}
+        content = {"type": "tool_search_tool_search_result"}
+        content["tool_references"] = [{"type": "tool_reference", "tool_name": "note"}]
+        found = [use, {"type": "tool_search_tool_result", "tool_use_id": "s", "content": content}]
+    else:
+        search, hosted = {"type": "tool_search"}, {"execution": "server", "status": "completed"}
+        found = [
+            {"type": "tool_search_call", "id": "ts_1", "arguments": {"q": "note"}, **hosted},
+            {"type": "tool_search_output", "id": "tso_1", "tools": [], **hosted},
+        ]
+
+    def edit(response, number):
+        if number == 1:
+            response["content" if wire is ANTHROPIC else "output"][1:1] = found
+
+    shop, fields = Shop(), {"fields": {"note": {"defer_loading": True}}}
+    run, (first, second) = await talk(
+        wire,
+        shop.orchestrator,
+        says(NOTE),
+        edit=edit,
+        adapter=fields,
+        tools=[search],
+        stream=stream,
+    )
+    assert (run.stop, len(shop.writes)) == ("answered", 1)
+    assert [one["name"] for one in first["tools"] if one.get("defer_loading")] == ["note"]
+    assert all(block in list(objects(history_in(second))) for block in found)

@@ -49,7 +49,7 @@ def _item(source: Any) -> Block:
 
 
 def _written(item: Block) -> WrittenCall:
-    # The namespace is left out of the name: it holds tools that the host itself put in it.
+    # The namespace is left out of the name: it holds tools that the application put in it.
     written = WrittenCall(item, item.get("call_id"), item.get("name"), item.get("arguments"))
     written.from_program = field(item.get("caller"), "type") == "program"
     if item["type"] == "custom_tool_call":
