@@ -10,9 +10,14 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 
 from toolweave import Call, Decision, Error
-from toolweave._durable.messages import Assignment, CallOutcome, CheckedCall, PlannedCall
-from toolweave._durable.worker import CallWorker
-from toolweave.lowlevel import as_spelled
+from toolweave.lowlevel import (
+    Assignment,
+    CallOutcome,
+    CallWorker,
+    CheckedCall,
+    PlannedCall,
+    as_spelled,
+)
 
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, MAX_VALUE, OVERSIZE
 from ._codec import fitting, pack, size_of, unpack

@@ -7,10 +7,14 @@ from typing import Any
 from temporalio.client import Client
 
 from toolweave import Call, Orchestrator, Request
-from toolweave._durable.answers import pending_request
-from toolweave._durable.client import RemoteOrchestrator, RemoteRun
-from toolweave._durable.messages import restore_caller
-from toolweave.lowlevel import engine_of, identity_of
+from toolweave.lowlevel import (
+    RemoteOrchestrator,
+    RemoteRun,
+    engine_of,
+    identity_of,
+    pending_request,
+    restore_caller,
+)
 
 from ._budget import MAX_VALUE
 from ._connection import WorkflowConnection

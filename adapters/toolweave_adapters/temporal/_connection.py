@@ -11,10 +11,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from toolweave import Call, Decision, Error
-from toolweave._durable.client import RemoteRun
-from toolweave._durable.messages import store_caller
-from toolweave._execution.lifetime import WITHDRAWN
-from toolweave.lowlevel import jsonable
+from toolweave.lowlevel import WITHDRAWN, RemoteRun, jsonable, store_caller
 
 from ._budget import MAX_CALLS, MAX_PAYLOAD, MAX_VALUE
 from ._codec import pack, size_of
@@ -42,6 +39,8 @@ class WorkflowConnection:
     async def submit(self, cut: Error | None) -> None:
         """Start the workflow, or join the one that has the batch's key."""
         run, service = self._run, self._service
+        if run.aborted is not None:
+            return None
         if len(run.calls) > (most := min(MAX_CALLS, run.engine.config.sizes.max_calls)):
             return self._refuse(f"A durable batch may have at most {most:,} calls.")
         packed = pack(self._batch_input(cut))
@@ -49,8 +48,6 @@ class WorkflowConnection:
             return self._refuse(
                 f"It takes {size:,} bytes; a durable batch may take {MAX_PAYLOAD:,}."
             )
-        if run.aborted is not None:
-            return None
         async with self._stoppable():
             try:
                 await service.client.start_workflow(
@@ -83,13 +80,17 @@ class WorkflowConnection:
     async def resume(self) -> None:
         """Send the decisions, and follow the run that they start."""
         self._complete_input()
-        async with self._stoppable():
-            await self._join()
+        if self._run.aborted is None:
+            async with self._stoppable():
+                await self._join()
 
     def abort(self, reason: Error) -> None:
         """Signal the workflow, and wait only so long for its answer."""
         self._stops.put_nowait(Stop(self._input.id, reason))
-        self._set_deadline()
+        if self._deadline is not None:
+            # Long enough for the workflow to find that a call's worker is lost, and to say so.
+            seconds = self._service.worker_timeout + 5
+            self._deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
     def cancel(self, position: int) -> None:
         """Signal the workflow, or if the run has yet to be sent, say so in its input."""
@@ -156,8 +157,6 @@ class WorkflowConnection:
         sender = asyncio.create_task(self._send_stops())
         try:
             async with asyncio.timeout(None) as self._deadline:
-                if run.aborted is not None:
-                    self._set_deadline()
                 with self._service.expecting_workers(run.info.id):
                     yield
         except TimeoutError:
@@ -167,12 +166,6 @@ class WorkflowConnection:
         finally:
             self._deadline = None
             sender.cancel()
-
-    def _set_deadline(self) -> None:
-        if self._deadline is not None:
-            # Long enough for the workflow to find that a call's worker is lost, and to say so.
-            seconds = self._service.worker_timeout + 5
-            self._deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
     async def _send_stops(self) -> None:
         workflow = self._service.workflow(self._run.info.id)

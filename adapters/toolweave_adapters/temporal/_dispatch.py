@@ -9,10 +9,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from toolweave import Decision, Error
-from toolweave._base.errors import outcome_unknown
-from toolweave._durable.messages import CallOutcome, place_of
-from toolweave._permissions.approval import UNOBTAINED, denial
-from toolweave._scheduling.scheduler import State
+from toolweave.lowlevel import UNOBTAINED, CallOutcome, State, denial, outcome_unknown, place_of
 
 from ._budget import FULL, MAX_PAYLOAD, MAX_SECONDS, OVERSIZE
 from ._codec import pack, size_of, unpack

@@ -17,11 +17,16 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError
 
 from toolweave import Error
-from toolweave._durable.messages import CheckedCall, PlannedBatch, place_of
-from toolweave._execution.lifetime import WITHDRAWN
-from toolweave._permissions.approval import PAUSED
-from toolweave._scheduling.priority import rank_by_chain
-from toolweave._scheduling.scheduler import Command, Step
+from toolweave.lowlevel import (
+    PAUSED,
+    WITHDRAWN,
+    CheckedCall,
+    Command,
+    PlannedBatch,
+    Step,
+    place_of,
+    rank_by_chain,
+)
 
 from ._budget import FULL, MAX_PAYLOAD
 from ._codec import unpack
@@ -261,7 +266,7 @@ class Driver:
     async def _report(self) -> None:
         """Have a worker audit and trace the calls whose activities did not."""
         run, calls = self.state, []
-        for step, one in run.scheduled.items():
+        for step, one in sorted(run.scheduled.items(), key=lambda pair: pair[0].order):
             if step.items is None and step.error not in (None, one.call.reported):
                 one.call.reported = step.error
                 assigned = self._batch.assigned(one.call, run.input)

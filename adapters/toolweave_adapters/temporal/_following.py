@@ -11,7 +11,7 @@ from temporalio.common import RawValue
 from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import TerminatedError
 
-from toolweave._durable.client import RemoteRun
+from toolweave.lowlevel import RemoteRun
 
 from ._codec import unpack
 from ._messages import Page

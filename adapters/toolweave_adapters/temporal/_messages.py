@@ -14,7 +14,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from toolweave import Decision, Error
-from toolweave._durable.messages import Assignment, BatchFacts, News, Progress, StoredCaller
+from toolweave.lowlevel import Assignment, BatchFacts, News, Progress, StoredCaller
 
 VERSION = 2
 TASK_QUEUE = "toolweave"

@@ -14,8 +14,7 @@ from typing import Any
 from temporalio.client import WorkflowHandle
 from temporalio.service import RPCError
 
-from toolweave._durable.messages import AssignedCall, Progress
-from toolweave.lowlevel import shorten
+from toolweave.lowlevel import AssignedCall, Progress, shorten
 
 from ._codec import pack
 from ._messages import ProgressReport

@@ -10,9 +10,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from toolweave import Error
-from toolweave._durable.messages import CallOutcome, News
-from toolweave._permissions.approval import PAUSED
-from toolweave._scheduling.scheduler import Scheduler, Step
+from toolweave.lowlevel import PAUSED, CallOutcome, News, Scheduler, Step
 
 from ._codec import pack
 from ._messages import ProgressReport, RunInput

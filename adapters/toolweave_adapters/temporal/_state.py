@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from toolweave import Decision, Error
-from toolweave._durable.messages import (
+from toolweave.lowlevel import (
+    Asked,
     AssignedCall,
     Assignment,
     CallOutcome,
     CheckedCall,
+    Claim,
     PendingCall,
     PlannedBatch,
     PlannedCall,
     SourceCall,
+    standing,
 )
-from toolweave._permissions.approval import Asked, standing
-from toolweave.lowlevel import Claim
 
 from ._budget import HistoryBudget
 from ._messages import BatchInput, RunInput

@@ -9,8 +9,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from toolweave import Orchestrator
-from toolweave._durable.worker import CallWorker
-from toolweave.lowlevel import derive, engine_of
+from toolweave.lowlevel import CallWorker, derive, engine_of
 
 from ._activities import Activities
 from ._budget import MAX_CALLS, MAX_HISTORY, MAX_VALUE

@@ -16,10 +16,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from toolweave import Decision, Error
-from toolweave._durable.messages import News, restore_caller
-from toolweave._execution.lifetime import CANCELLED
-from toolweave._permissions.approval import EXPIRED
-from toolweave.lowlevel import identity_of
+from toolweave.lowlevel import CANCELLED, EXPIRED, News, identity_of, restore_caller
 
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, HistoryBudget
 from ._codec import fitting, pack, unpack

@@ -81,7 +81,7 @@ def pending_request(batch_id: str, caller: Any, call: Call, news: News) -> Reque
     assert pending is not None
     shown = json.loads(pending.shown)
     masked = None if pending.masked is None else json.loads(pending.masked)
-    if pending.hidden:
+    if masked is None and pending.hidden:
         masked = shown | dict.fromkeys(pending.hidden, MASK)
     return Request(
         news.position,

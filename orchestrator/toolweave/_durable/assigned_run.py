@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base.calls import Error, Media, Result
-from .._base.errors import listing
 from .._base.options import RunOptions
 from .._base.requests import Decision, Request
+from .._base.text import listing
 from .._execution.call_state import CallState
 from .._execution.engine import Engine, FinishedBatch
+from .._execution.replay import stored_decision
 from .._execution.run import Run
 from .._journal.format import write_decision
 from .._journal.stored import StoredBatch
@@ -47,22 +48,16 @@ class AssignedRun(Run):
         self.info.secrets.add(facts.secrets)
         self._spans = {source.position: source.span for source in assignment.sources}
 
-    def take(self, assigned: AssignedCall, claiming: bool = True) -> CallState:
-        """Give the call its job, its state and a place in the scheduler, where it does not move.
-
-        Args:
-            assigned: The call.
-            claiming: False keeps it out of the way of the assignment's other calls.
-        """
+    def take(self, assigned: AssignedCall) -> CallState:
+        """Give the call its job, its state and a place in the scheduler, where it does not move."""
         job, checked = self.planner.replan(assigned), assigned.checked
-        if checked is not None:
+        if checked is not None and job.refusal is None:
             self.planner.order(job, checked.alone)
-        claims = job.claims if claiming else ()
         step = Step(
             job.order,
             job.position,
             job.name,
-            claims,
+            job.claims,
             job.writes,
             item=job.item,
             chain=assigned.priority,
@@ -78,6 +73,10 @@ class AssignedRun(Run):
             if self.observer is not None and (span := self._spans[source.position]):
                 self.observer.ran_elsewhere(source, span)
         return call
+
+    def decision_on(self, call: CallState) -> Decision | None:
+        """Give a call that has asked the values that were shown, and return its answer so far."""
+        return stored_decision(self, call) if self.keyed and call.job.refusal is None else None
 
     def _recall_request(
         self, call: CallState, checked: CheckedCall, decision: Decision | None

@@ -8,7 +8,6 @@ from .._base.calls import Error
 from .._execution import admission
 from .._execution.asking import change_arguments
 from .._execution.call_state import CallState
-from .._execution.replay import stored_decision
 from .._journal.format import arguments_digest, shown_arguments
 from .._planning.binding import look_up
 from .._planning.job import Job
@@ -43,15 +42,17 @@ class CheckingRun(AssignedRun):
         if checked.error is None and call.reason:
             checked.reason = self.info.secrets.scrub(call.reason)
             checked.digest, checked.pinned = arguments_digest(job), True
-            checked.shown = json.dumps(shown_arguments(job), ensure_ascii=False, default=str)
+            shown = shown_arguments(job)
+            checked.shown = json.dumps(shown, ensure_ascii=False, default=str)
             if self.engine.config.has_secrets:
-                checked.masked = json.dumps(self.info.secrets.masked(job), ensure_ascii=False)
+                masked = self.info.secrets.masked(job)
+                checked.masked = json.dumps(masked, ensure_ascii=False)
+                checked.hidden = [name for name in shown if shown[name] != masked.get(name)]
 
     def claims(self, assigned: AssignedCall) -> CheckedCall:
         """What the call touches, going by the values and the decision that it has so far."""
         call = self.take(assigned)
-        job = call.job
-        decision = stored_decision(self, call) if self.keyed and not job.refusal else None
+        job, decision = call.job, self.decision_on(call)
         if decision is None or not decision.approved or decision.arguments is None:
             return CheckedCall(list(job.claims))
         change_arguments(self, call, decision)  # if they are invalid, `execute` says so

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any, Protocol, Self
 
 from .._base.calls import Call, Error
-from .._base.errors import listing, outcome_unknown
+from .._base.errors import outcome_unknown
 from .._base.options import RunOptions
 from .._base.requests import Decision, Decisions, Request
+from .._base.text import listing
 from .._execution.engine import Engine
 from .._execution.lifetime import CANCELLED, Lifetime
 from .._journal.format import fingerprint, stored_calls
@@ -24,7 +25,10 @@ from .messages import CallOutcome, News, store_decision
 
 
 class Connection(Protocol):
-    """A backend's part in one `run` or `resume`. It passes what it hears to `RemoteRun.take`."""
+    """A backend's side of one `run` or `resume`. It passes what it hears to `RemoteRun.take`.
+
+    If the run is `aborted` before `submit` or `resume` begins, they send nothing.
+    """
 
     async def submit(self, cut: Error | None) -> None:
         """Send the run's calls, and return once all are answered. With `cut`, no write may run."""
@@ -115,7 +119,7 @@ class RemoteRun(Lifetime):
                 self.fingerprint = fingerprint(self.written)
             else:  # it must not use up the key of the whole turn that is to follow
                 self.info.id = os.urandom(16).hex()
-        if self.calls and self.aborted is None:
+        if self.calls:
             self.in_background(partial(self._connection.submit, cut))
         else:
             self.pump()
@@ -126,10 +130,7 @@ class RemoteRun(Lifetime):
         self.calls += calls
         self.closed = True
         self.begin()
-        if self.aborted is None:
-            self.in_background(self._connection.resume)
-        else:
-            self.pump()
+        self.in_background(self._connection.resume)
 
     def abort(self, reason: Error) -> None:
         if self.results is not None or self.aborted is not None:

@@ -10,10 +10,10 @@ A call's place is its position as text, or `3.0` for the first item of an `[each
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from .._base.caller import Caller, scopes_of
 from .._base.calls import Error
-from .._base.context import Caller, scopes_of
-from .._base.errors import shorten
 from .._base.requests import Decision
+from .._base.text import shorten
 from .._planning.redaction import revealed
 from .._scheduling.claims import Claim
 
@@ -169,7 +169,7 @@ class CheckedCall:
         shown: The JSON of the arguments that an approver sees.
         digest: What the approval is tied to.
         items: One for each element, if it is an `[each]` call.
-        hidden: In place of `masked` in an old batch, the parameters that hold secrets.
+        hidden: The parameters that hold secrets. Release 0.1.0 has only this to mask by.
         masked: `shown` with its secrets masked, if it may have any.
         pinned: The call is to run with the values in `shown`, whatever validation makes next time.
         writes: Whether it writes, if its arguments decide that.

@@ -17,7 +17,6 @@ from .._base.requests import Decision
 from .._execution import admission
 from .._execution.call_state import CallState
 from .._execution.engine import Engine
-from .._execution.replay import stored_decision
 from .._permissions.approval import CHANGED, EXPIRED, PAUSED, obtain_decision
 from .._planning.job import Job
 from .._planning.planner import Planner
@@ -85,11 +84,7 @@ class CallWorker:
         """The `approve` callback's decision on the assignment's one call."""
         run = CheckingRun(self._engine, assignment, self._deps)
         call, approve = run.take(assignment.calls[0]), self._engine.approve
-        if (
-            approve is None
-            or call.job.refusal is not None
-            or stored_decision(run, call) is not None
-        ):
+        if approve is None or call.job.refusal is not None or run.decision_on(call) is not None:
             return CHANGED  # this worker is not set up as the one that checked it
         with anyio.move_on_after(self._engine.config.approval_ttl):
             return store_decision(await obtain_decision(approve, run.info, call))
@@ -126,9 +121,9 @@ class CallWorker:
         run = AssignedRun(self._engine, assignment, self._deps)
         run.begin()
         for assigned in assignment.calls:
-            call = run.take(assigned, claiming=False)
+            call = run.take(assigned)
+            run.decision_on(call)
             call.decision = assigned.decision
-            call.reason = "" if assigned.checked is None else assigned.checked.reason
             assert assigned.error is not None
             if assigned.provisional:
                 run.scheduler.pause(call.step, assigned.error)
@@ -136,7 +131,6 @@ class CallWorker:
                 run.scheduler.answer(call.step, assigned.error)
             if assigned.error == PAUSED:
                 run.writer.audit_request(call)
-        run.keyed = False
         run.close()
         await run.outcome()
 
