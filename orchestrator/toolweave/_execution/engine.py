@@ -24,6 +24,7 @@ class FinishedBatch(NamedTuple):
         calls: By position.
         seconds: From its start to its results.
         nested: It was started inside a tool of the same orchestrator.
+        driver: The `name` that a driver gave it.
     """
 
     engine: "Engine"
@@ -31,6 +32,7 @@ class FinishedBatch(NamedTuple):
     calls: Sequence[CallRecord]
     seconds: float
     nested: bool
+    driver: str | None
 
 
 @dataclass(slots=True, eq=False)

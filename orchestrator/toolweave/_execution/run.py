@@ -321,7 +321,7 @@ class Run(RunState):
     def _tell(self, listeners: Sequence[Callable[[FinishedBatch], None]]) -> None:
         inside = any(one.run.engine.shared is self.engine.shared for one in ancestors(self)[:1])
         finished = FinishedBatch(
-            self.engine, self.info, self.calls, self.now() - self.began, inside
+            self.engine, self.info, self.calls, self.now() - self.began, inside, self.driver
         )
         for listener in listeners:
             with suppress(Exception):  # watching a batch must not harm it

@@ -17,7 +17,8 @@ def rank_by_chain(steps: Iterable[Step], latency: Callable[[Step], float]) -> No
     calls = sorted((one for one in steps if one.parent is None), key=attrgetter("order"))
     latencies = [latency(step) for step in calls]
     seen = [seconds for seconds in latencies if seconds]
-    typical = sum(seen) / len(seen) if seen else 1.0
+    # With no latency known, chains rank calls but predict no time, as the gate would read it.
+    typical = sum(seen) / len(seen) if seen else 1e-9
     # Going backwards, each lane remembers its longest chain. Edges could number in the millions.
     longest: dict[Lane, float] = {}
     behind: dict[Step, float] = {}
