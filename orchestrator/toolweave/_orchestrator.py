@@ -279,6 +279,7 @@ class Orchestrator:
 
 def check_options(options: Mapping[str, object], kind: type) -> None:
     """Refuse a keyword that is not among the fields of `kind`."""
+    known = kind.__annotations__
     for name in options:
-        if name not in kind.__annotations__:
-            raise TypeError(f"there is no option '{name}'; use {listing(kind.__annotations__)}")
+        if name not in known:
+            raise TypeError(f"there is no option '{name}'; use {listing(known)}")

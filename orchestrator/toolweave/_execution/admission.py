@@ -75,7 +75,8 @@ def admit(run: RunState, call: CallState) -> None:
     job = call.job
     if run.keyed and replay.take_up(run, call):
         return
-    if (error := refusal_of(run, job)) is not None:
+    may_be_refused = job.refusal is not None or run.engine.config.has_scopes
+    if may_be_refused and (error := refusal_of(run, job)) is not None:
         run.scheduler.answer(call.step, NOT_EARLY if call.early else error)
         return
     if job.confirm or job.risk:

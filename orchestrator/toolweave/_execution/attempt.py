@@ -189,7 +189,7 @@ class Attempt:
         job = call.job
         self.began = now = run.now()
         call.attempts += 1
-        if grant.request is not None:
+        if grant.request is not None and grant.request.waited:
             grant.note_waits()
         if tool.is_async and (job.needs or grant.lease is not None):
             grant.begin(now)

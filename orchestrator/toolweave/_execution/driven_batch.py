@@ -1,6 +1,6 @@
 """An open batch with what drivers need: code that runs calls for a script or another framework."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -96,7 +96,7 @@ class DrivenBatch(OpenBatch):
         """
         run = self._accepting()
         if run.driver is None and run.keyed:
-            run.writer.check_call(checked(call), str(len(run.calls) + 1))
+            self._check_repeat([checked(call)])
         elif key and run.keyed:
             run.writer.check_call(checked(call), key)
         (job,) = run.planner.add([checked(call)])
@@ -114,11 +114,14 @@ class DrivenBatch(OpenBatch):
 
     def submit_all(self, calls: Iterable[Call | Supplied]) -> list[Submission]:
         """Add several calls together. A reference may name a later one of them by its id."""
-        run, given = self._accepting(), list(calls)
+        given: list[Any] = list(calls)
+        run = self._accepting()
+        if run.driver is None and not any([isinstance(one, Supplied) for one in given]):
+            return super().submit_all(given)
         plain = [checked(one.call if isinstance(one, Supplied) else one) for one in given]
         first = len(run.calls)
-        for position, call in enumerate(plain if run.keyed and not run.driver else (), first + 1):
-            run.writer.check_call(call, str(position))
+        if run.keyed and run.driver is None:
+            self._check_repeat(plain)
         jobs = run.planner.add(plain)
         for one, job in zip(given, run.planner.jobs[first:], strict=True):
             if isinstance(one, Supplied) and one.error is None:
@@ -139,8 +142,7 @@ class DrivenBatch(OpenBatch):
         """Add one call whose answer is known, as `Supplied` describes."""
         return self.submit_all([Supplied(call, value, error)])[0]
 
-    def _start(self, calls: "Iterable[CallState]") -> list[Submission]:
-        calls = list(calls)
+    def _start(self, calls: Sequence[CallState]) -> list[Submission]:
         for call in calls if self._lenient else ():
             if call.job.tool is None or not call.job.tool.declared:
                 self._local.scheduler.acknowledge(call.step, call.step.order + 1)

@@ -10,7 +10,7 @@ from .._base.errors import CHECK
 from .._base.requests import Middleware, Request
 from .._base.text import well_formed
 from .._base.values import dump_value
-from .._journal.format import digest
+from .._journal.ids import idempotency_key
 from .call_state import CallState
 from .lifetime import LINEAGE
 from .state import RunState
@@ -27,7 +27,7 @@ def context_for(run: RunState, call: CallState, fencing_token: int | None) -> Co
         job.position,
         job.item,
         call.attempts,
-        digest([info.id, call.place or f"#{job.position}"])[:32],
+        idempotency_key(info.id, call.place or f"#{job.position}"),
         fencing_token,
         None if run.emit is None else partial(_progress, run, call),
         LINEAGE.get(),

@@ -101,11 +101,14 @@ class OpenBatch(Batch):
 
     def submit_all(self, calls: Iterable[Call]) -> list[Submission]:
         """Add several calls together. A reference may name a later one of them by its id."""
-        calls = [checked(call) for call in calls]
-        run = self._accepting()
-        for position, call in enumerate(calls if run.keyed else (), len(run.calls) + 1):
-            run.writer.check_call(call, str(position))
+        run, calls = self._accepting(), list(map(checked, calls))
+        if run.keyed:
+            self._check_repeat(calls)
         return self._start(run.track(run.planner.add(calls), run.now() - run.began))
+
+    def _check_repeat(self, calls: Sequence[Call]) -> None:
+        for position, call in enumerate(calls, len(self._local.calls) + 1):
+            self._local.writer.check_call(call, str(position))
 
     def _accepting(self) -> Run:
         if self._run.closed:

@@ -18,7 +18,7 @@ from .._permissions.approval import PAUSED
 from .._planning.job import Job
 from .._scheduling.gate import STOP_GRACE
 from .._scheduling.priority import rank_by_chain
-from .._scheduling.scheduler import ASK, BIND, ITEM_SPACE, NARROW, SETTLE, START, Step
+from .._scheduling.scheduler import ASK, BIND, ITEM_SPACE, NARROW, REKEY, SETTLE, START, Step
 from . import admission, asking, nested, storing
 from .attempt import FOLLOWING, Attempt, ancestors
 from .call_state import CallState
@@ -31,7 +31,7 @@ from .state import RunState
 class Run(RunState):
     """One run of a batch whose calls execute in this process."""
 
-    _ranked = False
+    _ranked = 0
     _saving = False
     _pumping = False
 
@@ -115,6 +115,7 @@ class Run(RunState):
             return None
 
         pumping, self._pumping = self._pumping, True
+        self._enter_arrived()  # a callback may have submitted calls during this very pump
         self.scheduler.abort(steps, stop)
         self._pumping = pumping
         self.pump()
@@ -126,46 +127,40 @@ class Run(RunState):
             self.context.copy().run(self._drain)
 
     def _drain(self) -> None:
-        self._pumping = True
-        try:
-            self._carry_out()
-        finally:
-            self._pumping = False
-        if self.closed and not self.scheduler.unanswered and not self.background:
-            self._finish()
-
-    def _carry_out(self) -> None:
         scheduler, states = self.scheduler, self.states
         commands = scheduler.commands
-        while True:
-            if self._arrived:
-                self._enter_arrived()
-            elif commands:
-                command, step = commands.popleft()
-                call = states[step]
-                try:
-                    if command is SETTLE:
-                        self._settled(call)
-                    elif command is START:
-                        self._ready.append(call)
-                    elif command is BIND:
-                        admission.bind(self, call)
-                    elif command is NARROW:
-                        admission.narrow(self, call)
-                    elif command is ASK:
-                        asking.ask(self, call)
-                    else:
-                        self._rekey(step)
-                except Exception as error:
-                    self.mishandled(call, error)
-            elif self._ready:
-                self._start_ready()
-            else:
-                break
-        if scheduler.left and self.observer is not None:
-            left, scheduler.left = scheduler.left, []
-            for step in left:
-                self.observer.left(states[step])
+        self._pumping = True
+        try:
+            while True:
+                while commands:
+                    command, step = commands.popleft()
+                    try:
+                        if command is SETTLE:
+                            self._settled(states[step])
+                        elif command is START:
+                            self._ready.append(states[step])
+                        else:
+                            _HANDLERS[command](self, states[step])
+                    except Exception as error:
+                        self.mishandled(states[step], error)
+                if self._arrived:
+                    self._enter_arrived()
+                elif self._ready:
+                    self._start_ready()
+                else:
+                    break
+            if scheduler.left:
+                self._report_left(scheduler.left)
+        finally:
+            self._pumping = False
+        if not scheduler.unanswered and self.closed and not self.background:
+            self._finish()
+
+    def _report_left(self, left: list[Step]) -> None:
+        assert self.observer is not None
+        for step in left:
+            self.observer.left(self.states[step])
+        left.clear()
 
     def _enter_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
@@ -174,11 +169,6 @@ class Run(RunState):
                 admission.enter(self, call)
             except Exception as error:
                 self.mishandled(call, error)
-
-    def _rekey(self, step: Step) -> None:
-        while self.scheduler.rekey(step, lambda one: self.planner.redeclare(self.states[one].job)):
-            pass
-        self.scheduler.release(step)
 
     def _start_ready(self) -> None:
         ready, self._ready = self._ready, []
@@ -202,8 +192,10 @@ class Run(RunState):
 
     def _rank(self, ready: list[CallState]) -> None:
         """Working out chains costs a few microseconds a call, so it waits until it can matter."""
-        if not self._ranked and self.closed and self._may_queue(ready):
-            self._ranked = True
+        # While calls still arrive, it is repeated each time that their number has doubled.
+        due = len(self.calls) > (self._ranked if self.closed else 2 * self._ranked)
+        if due and self._may_queue(ready):
+            self._ranked = len(self.calls)
             # If every call is ready and all are to one tool, they tie.
             if len(ready) < len(self.calls) or len({call.job.name for call in ready}) > 1:
                 rank_by_chain(self.scheduler.steps, self._latency)
@@ -293,8 +285,9 @@ class Run(RunState):
                 self.observer.left(call)
         if self.emit is not None:
             self.announce("finished", call, result)
-        for callback in call.on_done:
-            callback()
+        if call.on_done:
+            for callback in call.on_done:
+                callback()
 
     def _finish(self) -> None:
         if self.results is not None:
@@ -326,6 +319,15 @@ class Run(RunState):
         for listener in listeners:
             with suppress(Exception):  # watching a batch must not harm it
                 listener(finished)
+
+
+def _rekey(run: RunState, call: CallState) -> None:
+    while run.scheduler.rekey(call.step, lambda one: run.planner.redeclare(run.states[one].job)):
+        pass
+    run.scheduler.release(call.step)
+
+
+_HANDLERS = {BIND: admission.bind, NARROW: admission.narrow, ASK: asking.ask, REKEY: _rekey}
 
 
 def cut_off(why: object) -> Error:

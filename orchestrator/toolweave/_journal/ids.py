@@ -1,6 +1,7 @@
 """The ids under which batches are stored."""
 
 import re
+from hashlib import sha256
 from typing import Any
 
 from .._base.caller import UNRECOGNISABLE, identity_of
@@ -31,3 +32,8 @@ def keyed_id(key: str, caller: Any) -> str:
     if not isinstance(caller, str) and UNRECOGNISABLE in (identity or ""):
         raise TypeError("with key=, the caller needs an `id`, or no repeat would be recognised")
     return digest([identity, key])[:32]
+
+
+def idempotency_key(batch_id: str, place: str) -> str:
+    """The same for every attempt at one call, in any run of its batch and in any release."""
+    return sha256(f'["{batch_id}", "{place}"]'.encode()).hexdigest()[:32]

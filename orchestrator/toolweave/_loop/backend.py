@@ -135,10 +135,32 @@ class _AsyncioScope:
         return False
 
 
+class _AsyncioSignal:
+    """`asyncio.Event` without its checks of the loop, which are a twentieth of a small batch."""
+
+    __slots__ = ("_is_set", "_waiters")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        if not self._is_set:
+            waiter: asyncio.Future[None] = asyncio.Future()
+            self._waiters.append(waiter)
+            await waiter
+
+
 class AsyncioRuntime(Runtime):
     """An asyncio loop, uvloop's included."""
 
-    signal = asyncio.Event
+    signal = _AsyncioSignal
     scope = _AsyncioScope
     cancelled = asyncio.CancelledError
 

@@ -12,12 +12,13 @@ from .._tools.tool import AnyTool
 class Config:
     """Fixed for the life of an orchestrator. `Orchestrator` describes the settings.
 
-    The last five attributes follow from the tools, so that what no tool uses, no batch pays for.
+    The last six attributes follow from the tools, so that what no tool uses, no batch pays for.
 
     Attributes:
         policy_asks: There is a policy, so until it has ruled on a write, that may need approval.
         names_files: Some tool may claim a `file:` key.
         has_secrets: Some tool takes or returns a secret.
+        has_scopes: Some tool requires a scope.
         has_limits: Some tool has a limit.
         has_preconditions: Some tool has `precondition=True`.
         orders_writes: Some call may have to keep its order with every write of its batch.
@@ -32,6 +33,7 @@ class Config:
     record_content: bool
     names_files: bool = field(init=False)
     has_secrets: bool = field(init=False)
+    has_scopes: bool = field(init=False)
     has_limits: bool = field(init=False)
     has_preconditions: bool = field(init=False)
     orders_writes: bool = field(init=False)
@@ -43,6 +45,7 @@ class Config:
         derived = {
             "names_files": any(tool.declaration.names_files for tool in tools),
             "has_secrets": gives_secrets or any(tool.secrets for tool in tools),
+            "has_scopes": any(tool.scopes for tool in tools),
             "has_limits": any(tool.needs for tool in tools),
             "has_preconditions": any(tool.precondition for tool in tools),
             "orders_writes": self.serial_writes or self.policy_asks or may_ask,

@@ -19,6 +19,7 @@ from .config import Config
 from .job import Job, Links
 from .references.syntax import Reference, Spread, Text, may_refer, same_tool, scan
 
+_SETTINGS = frozenset({"only", "untrusted", "references"})
 _MAX_PRECONDITIONS = 64
 """How many preconditions that have yet to succeed one batch may have. Each write waits for all."""
 
@@ -33,25 +34,37 @@ class Planner(Binder):
         concealing: Later jobs are kept out of every record.
     """
 
-    __slots__ = ("_by_id", "_preconditions", "concealing", "jobs", "offered", "references")
+    __slots__ = (
+        "_by_id",
+        "_preconditions",
+        "_referring",
+        "concealing",
+        "jobs",
+        "offered",
+        "references",
+    )
 
     def __init__(self, config: Config, options: RunOptions) -> None:
         self.config = config
         self.jobs: list[Job] = []
+        self._referring: list[Job] = []
         self.count = self.spent = 0
         self.concealing = False
         self._by_id: tuple[dict[str, list[Job]], int] | None = None
         self._preconditions: Sequence[Job] = ()
         self.caller = options.get("caller")
         self.deps = options.get("deps")
-        self.configure(options)
+        self.distrusted, self.references = False, True
+        self.offered: Collection[str] | None = None
+        if config.read_only or not _SETTINGS.isdisjoint(options):
+            self.configure(options)
 
     def configure(self, options: RunOptions) -> None:
         """Take `only`, `untrusted` and `references`, which a resumed batch has from the journal."""
         only = options.get("only")
         self.distrusted = bool(options.get("untrusted"))
         self.references = options.get("references", True)
-        self.offered: Collection[str] | None = None
+        self.offered = None
         if only is not None or self.distrusted or self.config.read_only:
             offered = self.config.offered(only, self.distrusted)
             self.offered = dict.fromkeys(tool.name for tool in offered)
@@ -76,8 +89,9 @@ class Planner(Binder):
         A reference may name any earlier call, or by its id a later one among these.
         """
         self.count += len(calls)
-        jobs = [self._admit(call) for call in calls]
-        if referring := [job for job in jobs if job.links is not None]:
+        jobs = list(map(self._admit, calls))
+        if self._referring:
+            referring, self._referring = self._referring, []
             for job in referring:
                 self._link(job)
             if any(source.position >= job.position for job in referring for source in job.sources):
@@ -163,6 +177,7 @@ class Planner(Binder):
                     job.given[name] = template
         if links.references:
             job.links = links
+            self._referring.append(job)
         return job.links is not None
 
     def _link(self, job: Job) -> None:

@@ -172,3 +172,19 @@ def test_claims_widen_for_what_is_unknown():
     assert not conflict(write, claims_of(orchestrator, call("read", "b")))
     assert conflict(write, claims_of(orchestrator, call("read", "b"), unknown=["key"]))
     assert conflict(write, claims_of(orchestrator, call("read", "{{call:1}}")))
+
+
+@virtual
+async def test_when_slots_are_short_the_longest_chain_goes_first():
+    async with shop(concurrency=1)[0].open() as batch:
+        batch.submit_all([call("read", "alone"), call("write", "chain"), call("write", "chain")])
+    assert batch.results[1].started == 0
+
+
+@virtual
+async def test_a_callback_may_submit_and_cancel():
+    async with shop()[0].open() as batch:
+        first = batch.submit(call("read"))
+        first.on_done(lambda: batch.cancel(batch.submit(call("write")).position))
+        await first
+    assert codes(batch.results) == ["ok", "cancelled"]
