@@ -1,9 +1,7 @@
 """A `ToolNode` for LangGraph that runs a turn's calls as a dependency graph."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from toolweave import Orchestrator
@@ -16,16 +14,12 @@ with needs_extra("langgraph"):
     from langchain_core.runnables import RunnableConfig, ensure_config
     from langchain_core.tools import BaseTool
     from langgraph import prebuilt
-    from langgraph.prebuilt.tool_node import ToolCallRequest
 
-    from ._frameworks.langchain.messages import Handler
-    from ._frameworks.langchain.node_turn import NodeTurn
+    from ._frameworks.langchain.node_turn import NodeOptions, NodeTurn, wrap, wrap_sync
     from ._frameworks.langchain.script import script_tool
     from ._frameworks.langchain.tools import definition, learn
 
 __all__ = ["ToolNode", "script_tool"]
-
-_NODE_TURN: ContextVar[NodeTurn] = ContextVar("toolweave_node_turn")
 
 
 class ToolNode(prebuilt.ToolNode):
@@ -63,8 +57,8 @@ class ToolNode(prebuilt.ToolNode):
     ) -> None:
         super().__init__(
             tools,
-            wrap_tool_call=_wrap,
-            awrap_tool_call=_awrap,
+            wrap_tool_call=wrap_sync,
+            awrap_tool_call=wrap,
             messages_key=messages_key,
             **options,
         )
@@ -74,8 +68,7 @@ class ToolNode(prebuilt.ToolNode):
         toolbox.check(self.tools_by_name)
         toolbox.mention_undeclared([learn(toolbox, one) for one in self.tools_by_name.values()])
         self._sync_wrapper, self._async_wrapper = wrap_tool_call, awrap_tool_call
-        self._key = messages_key
-        self._handles_errors = bool(options.get("handle_tool_errors"))
+        self._options = NodeOptions(toolbox, messages_key, bool(options.get("handle_tool_errors")))
 
     def definitions(self) -> list[dict[str, Any]]:
         """The tools for `model.bind_tools`, admitting references and saying how to write one."""
@@ -86,36 +79,14 @@ class ToolNode(prebuilt.ToolNode):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         """Run the calls of the last `AIMessage`, as LangGraph's node does."""
-        with self._turn(input, config, self._sync_wrapper):
+        config = ensure_config() if config is None else config
+        with NodeTurn(self._options, input, config, self._sync_wrapper):
             return super().invoke(input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         """`invoke`, for an event loop."""
         if self._sync_wrapper and not self._async_wrapper:
             return await asyncio.to_thread(self.invoke, input, config, **kwargs)
-        with self._turn(input, config, self._async_wrapper):
-            return await super().ainvoke(input, config, **kwargs)
-
-    @contextmanager
-    def _turn(
-        self, input: Any, config: RunnableConfig | None, wrapper: Callable[..., Any] | None
-    ) -> Iterator[None]:
         config = ensure_config() if config is None else config
-        turn = NodeTurn(self.toolbox, input, self._key, config, wrapper, self._handles_errors)
-        token = _NODE_TURN.set(turn)
-        try:
-            yield
-        except BaseException:
-            turn.halt()
-            raise
-        finally:
-            _NODE_TURN.reset(token)
-        turn.finish()
-
-
-def _wrap(request: ToolCallRequest, handler: Handler) -> Any:
-    return _NODE_TURN.get().wrap_sync(request, handler)
-
-
-def _awrap(request: ToolCallRequest, handler: Handler) -> Any:
-    return _NODE_TURN.get().wrap(request, handler)
+        with NodeTurn(self._options, input, config, self._async_wrapper):
+            return await super().ainvoke(input, config, **kwargs)

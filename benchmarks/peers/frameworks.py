@@ -147,7 +147,8 @@ async def cpu(peer: str) -> list[str]:
         calls = batch_of(("read", {"name": str(n)}) for n in range(size))
         works = {"plain": partial(plain, calls), "ours": partial(ours, calls)}
         alone, both = (await cpu_seconds(works, 7)).values()
-        row.append(f"{alone / size * 1e6:.0f} + {(both - alone) / size * 1e6:.0f}")
+        added = both - alone
+        row.append(f"{alone / size * 1e6:.0f} + {added / size * 1e6:.0f} ({added / alone:.0%})")
     return row
 
 

@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from toolweave import Error, Result, Submission, ToolError
+from toolweave import Error, Result, Submission
 
 from .._common.render import render
-from .calls import Answer, Reply, TurnCall
-from .values import json_form
-
-DEFERRED = "Handed to the application to run."
-"""The value in the batch of a call that the framework does not run itself."""
+from .calls import Answer, TurnCall
 
 _HELD = Error(
     "skipped",
@@ -32,15 +28,6 @@ HALTED = Answer(None, refusal(_STOPPED), False, held=True)
 def is_skip(output: Any) -> bool:
     """Whether a call's output says that toolweave did not run it."""
     return isinstance(output, str) and output.startswith(_SKIPPED)
-
-
-def value_of(reply: Reply, *, wanted: bool) -> Any:
-    """The value of an attempt, or None unless it is `wanted`. Raises the attempt's failure."""
-    if isinstance(reply.failure, Exception):
-        raise reply.failure
-    if not reply.ok:
-        raise ToolError(reply.failure or "It failed.")
-    return json_form(reply.value) if wanted else None
 
 
 def answer_for(call: TurnCall, submission: Submission, *, halted: bool) -> Answer:

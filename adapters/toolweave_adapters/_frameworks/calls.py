@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from toolweave.lowlevel import Mark, Reference, Refusal, jsonable, loads, may_re
 from .declared import DeclaredTool
 from .handover import Handover, Reply
 
-__all__ = ["Answer", "Execute", "Reply", "Status", "TurnCall", "references_in"]
+__all__ = ["Answer", "Execute", "Reply", "Status", "TurnCall", "link", "references_in"]
 
 
 @dataclass(slots=True)
@@ -79,6 +79,7 @@ class TurnCall:
         given: The same in JSON form, or None if they are not an object.
         references: Those in the arguments, by parameter.
         referenced: Another call of the turn uses its value.
+        last_named: The last position that it names by an id, which may be a later one.
         status: None until the framework has said.
         approved: A person has approved it, through the framework.
         edited: The orchestrator's approver gave it other arguments.
@@ -92,6 +93,7 @@ class TurnCall:
     """
 
     referenced = False
+    last_named = 0
     status: Status | None = None
     approved = False
     edited = False
@@ -149,6 +151,21 @@ class TurnCall:
         filled = {name: arguments[name] for name in self.references if name in arguments}
         plain = {name: one for name, one in self.written.items() if name not in self.references}
         return plain | self.tool.typed(filled)
+
+
+def link(calls: Sequence[TurnCall]) -> None:
+    """Note which calls of a turn are referenced, and how far ahead each refers."""
+    positions: dict[str, int] = {}
+    for call in calls:
+        for found in call.references.values():
+            positions = positions or {one.call.id: one.position for one in calls}
+            for reference in found:
+                target = reference.target
+                position = target if isinstance(target, int) else positions.get(target, 0)
+                if 0 < position <= len(calls):
+                    calls[position - 1].referenced = True
+                    if isinstance(target, str):
+                        call.last_named = max(position, call.last_named)
 
 
 def references_in(arguments: Any, tool: DeclaredTool) -> dict[str, list[Reference]]:

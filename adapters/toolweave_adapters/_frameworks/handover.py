@@ -1,11 +1,11 @@
 """One attempt at a call, which the batch hands to the framework's own task to make.
 
-Frameworks track, cancel and time the task that runs a tool. The tool therefore runs in that task,
-while the batch's task only holds the call's claims and limits.
+pydantic-ai and the OpenAI Agents SDK track, cancel and time the task that runs a tool. The tool
+therefore runs in that task, while the batch's task only holds the call's claims and limits.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -39,9 +39,10 @@ class Reply:
     fatal: bool = False
 
     @classmethod
-    def ending_run(cls, error: Exception) -> "Reply":
+    def ending_run(cls, error: BaseException) -> "Reply":
         """For an exception that the framework does not handle."""
-        return cls(failure=error, raised=error, fatal=True)
+        failure = error if isinstance(error, Exception) else repr(error)
+        return cls(failure=failure, raised=error, fatal=True)
 
     @property
     def ok(self) -> bool:
@@ -80,20 +81,24 @@ class Handover:
                 self.end(None)
             else:
                 self._stop.reschedule(0)
-                await wait_uncancelled(self._ended)
+                await uncancelled(self._ended.wait)
         if self._reply is None:
             raise asyncio.CancelledError
         return self._reply
 
-    async def make(self, attempt: Awaitable[Reply]) -> Reply | None:
+    async def make(self, execute: Callable[..., Awaitable[Reply]]) -> Reply | None:
         """Make the attempt in this task, with the context variables that the batch has set."""
         self.begun = True
         tokens = [(variable, variable.set(value)) for variable, value in self._variables]
         reply = None
         try:
-            with suppress(TimeoutError):  # only `outcome` can make it expire
-                async with asyncio.timeout(None) as self._stop:
-                    reply = await attempt
+            async with asyncio.timeout(None) as self._stop:
+                try:
+                    reply = await execute(self.arguments, False)
+                except Exception as error:
+                    reply = Reply.ending_run(error)
+        except TimeoutError:  # `outcome` has made it expire
+            pass
         finally:
             self._stop = None
             self.end(reply)
@@ -108,9 +113,10 @@ class Handover:
             self._ended.set()
 
 
-async def wait_uncancelled(event: asyncio.Event) -> None:
-    """Wait for `event` in a task that is being cancelled, and may be cancelled again."""
+async def uncancelled(wait: Callable[[], Awaitable[object]]) -> None:
+    """Await `wait()` in a task that is being cancelled, afresh if it is cancelled again."""
     with anyio.CancelScope(shield=True):
-        while not event.is_set():
+        while True:
             with suppress(asyncio.CancelledError):
-                await event.wait()
+                await wait()
+                return

@@ -386,7 +386,7 @@ async def test_cancelling_the_run_stops_its_calls(name):
             log.append(n)
         return "ok"
 
-    options = {"declare": {"write": {"writes": "key"}}, "orchestrator": Orchestrator()}
+    options = {"declare": {"write": {"reads": [], "uses": "key"}}, "orchestrator": Orchestrator()}
     run = asyncio.create_task(FRAMEWORKS[name]([write], **options).run([("write", {"n": 1})] * 2))
     await started.wait()
     run.cancel()

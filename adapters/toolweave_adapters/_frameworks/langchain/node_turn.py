@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, ToolCall
 from langchain_core.runnables import RunnableConfig
@@ -24,28 +25,50 @@ _NEEDS_WHOLE_TURN = (
 )
 
 
+_CURRENT: ContextVar["NodeTurn"] = ContextVar("toolweave_node_turn")
+
+
+class NodeOptions(NamedTuple):
+    """What all invocations of one node share.
+
+    Attributes:
+        handles_errors: LangGraph's node turns what a wrapper raises into a message.
+    """
+
+    toolbox: Toolbox
+    messages_key: str
+    handles_errors: bool
+
+
+def wrap(request: ToolCallRequest, handler: Handler) -> Any:
+    """The `awrap_tool_call` of LangGraph's node."""
+    return _CURRENT.get().run(request, handler)
+
+
+def wrap_sync(request: ToolCallRequest, handler: Handler) -> Any:
+    """The `wrap_tool_call` of LangGraph's node."""
+    return _CURRENT.get().run_sync(request, handler)
+
+
 class NodeTurn:
-    """Wraps each call that LangGraph's node makes, and holds back what they raise until the end.
+    """A `with` block around LangGraph's node. What the calls raise is raised as the block ends.
 
     Args:
         input: The node's, in any form that LangGraph's node takes. That node refuses others.
         wrapper: The application's own wrapper of tool calls, if it has one.
-        handled: LangGraph's node turns what that wrapper raises into a message.
     """
 
     def __init__(
         self,
-        toolbox: Toolbox,
+        options: NodeOptions,
         input: Any,
-        messages_key: str,
         config: RunnableConfig,
         wrapper: Callable[..., Any] | None,
-        handled: bool,
     ) -> None:
+        self._toolbox, self._key, handles_errors = options
         self._sent = _sent_calls(input)
-        calls = self._sent or _latest_calls(input, messages_key)
-        self._toolbox, self._calls, self._key = toolbox, calls, messages_key
-        self._wrapper, self._handled = wrapper, handled and wrapper is not None
+        self._calls = calls = self._sent or _latest_calls(input, self._key)
+        self._wrapper, self._handled = wrapper, handles_errors and wrapper is not None
         self._lock = threading.Lock()
         self._turn: Turn | None = None
         self._indexes: dict[int, list[int]] = {}
@@ -56,15 +79,15 @@ class NodeTurn:
         self._record = NodeRecord(config, [call["id"] or "" for call in calls]) if kept else None
         self._finished = {} if self._record is None else self._record.finished
 
-    async def wrap(self, request: ToolCallRequest, handler: Handler) -> Any:
-        """The node's `awrap_tool_call`."""
+    async def run(self, request: ToolCallRequest, handler: Handler) -> Any:
+        """Run one call when its turn comes, unless it finished before an interrupt."""
         turn, call = self._take(request)
         if (key := str(call.position - 1)) in self._finished:
             return self._finished[key]
         return self._output(call, await turn.run(call, self._executor(call, request, handler).run))
 
-    def wrap_sync(self, request: ToolCallRequest, handler: Handler) -> Any:
-        """The node's `wrap_tool_call`."""
+    def run_sync(self, request: ToolCallRequest, handler: Handler) -> Any:
+        """`run`, for a thread."""
         turn, call = self._take(request)
         if (key := str(call.position - 1)) in self._finished:
             return self._finished[key]
@@ -108,8 +131,16 @@ class NodeTurn:
             return None
         return output
 
-    def finish(self) -> None:
-        """Raise what the calls raised: the first error, or else all their interrupts as one."""
+    def __enter__(self) -> None:
+        self._token = _CURRENT.set(self)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Raise the first error of a call, or else all their interrupts as one."""
+        _CURRENT.reset(self._token)
+        if kind is not None:
+            if self._turn is not None:
+                self._turn.halt()
+            return
         if self._record is not None:
             self._record.save(complete=not self._raised)
         errors = [self._raised[index] for index in sorted(self._raised)]
@@ -118,11 +149,6 @@ class NodeTurn:
                 raise error
         if errors:
             raise GraphInterrupt([one for error in errors for one in error.args[0]])
-
-    def halt(self) -> None:
-        """The node has stopped early, so no more calls are to start."""
-        if self._turn is not None:
-            self._turn.halt()
 
 
 def _wrapped(wrapper: Callable[..., Any], handler: Handler, request: ToolCallRequest) -> Any:

@@ -124,7 +124,7 @@ class Invocation:
             self._note_approval(context)
         attempt = partial(self._attempt, tool, context, arguments)
         timed = tool.timeout_seconds is not None
-        answer = await self._turn.run(self._call, attempt, own_task=True, timed=timed)
+        answer = await self._turn.run(self._call, attempt, timed=timed)
         if answer.raised is not None:
             raise answer.raised
         if answer.text is None:

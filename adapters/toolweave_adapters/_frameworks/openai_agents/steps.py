@@ -38,7 +38,7 @@ class Step:
         # Holding the items keeps their ids from being reused.
         self._items = items = [one for one in response.output if one.type == "function_call"]
         written = [Call(one.call_id, _name_of(one), one.arguments) for one in items]
-        self.turn = turn = Turn(toolbox, written, context.context)
+        self.turn = turn = Turn(toolbox, written, context.context, in_place=True)
         self.asked: set[str] = set()
         self._calls: dict[str, TurnCall] = {}
         self._seen: set[TurnCall] = set()
@@ -106,9 +106,11 @@ def resumed_call(toolbox: Toolbox, context: ToolContext[Any]) -> tuple[Turn, Tur
     call = Call(context.tool_call_id, context.qualified_tool_name, context.tool_arguments)
     turn = before = turns.get(id(context.agent))
     is_repeat = turn is not None and any(one.call.id == call.id for one in turn.calls)
-    if turn is None or not turn.takes_calls or is_repeat:
-        turn = turns[id(context.agent)] = Turn(toolbox, (), context.context, references=False)
-        turn.after = before if before is not None and before.started else None
+    if turn is None or turn.started or is_repeat:
+        turn = turns[id(context.agent)] = Turn(
+            toolbox, (), context.context, references=False, in_place=True
+        )
+        turn.after = before if before is not None and (before.started or before.after) else None
     return turn, turn.add(call)
 
 

@@ -89,7 +89,7 @@ class Step:
         turn, call = self._call(ctx, part)
         call.approved = ctx.tool_call_approved
         attempt = partial(self._attempt, ctx, part, handler)
-        return _output(await turn.run(call, attempt, own_task=True))
+        return _output(await turn.run(call, attempt))
 
     async def _attempt(
         self,
@@ -130,7 +130,14 @@ class Step:
         written = [Call(id, part.tool_name, part.args) for id, part in self._parts.items()]
         # An approved call has had its references replaced by their values.
         references = not ctx.tool_call_approved
-        turn = Turn(self._toolbox, written, ctx.deps, tools=self._tools, references=references)
+        turn = Turn(
+            self._toolbox,
+            written,
+            ctx.deps,
+            tools=self._tools,
+            references=references,
+            in_place=True,
+        )
         earlier, self._calls = self._calls, dict(zip(self._parts, turn.calls, strict=True))
         group, self._group = self._group, {}
         for id, call in self._calls.items():
