@@ -8,7 +8,7 @@ when the call ended. Only long or untrusted values are touched.
 import json
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring
 
@@ -68,22 +68,26 @@ def render_all(
     keep: Keep | None = None,
 ) -> list[str]:
     """A batch's results as text. When they are too long together, the longest are clipped."""
-    limit = max_result_size
-    if len(results) * limit > max_turn_size:
-        limit = min(limit, _fair_share(results, max_turn_size))
+    if envelope and (texts := render_plain(results, max_result_size, max_turn_size)) is not None:
+        return texts
+    limit = min(max_result_size, _fair_share(results, max_turn_size))
+    return [render(r, envelope=envelope, limit=limit, quoted=quoted, keep=keep) for r in results]
+
+
+def render_plain(results: Iterable[Result], max_size: int, space: int) -> list[str] | None:
+    """The envelopes of results that are all plain successes, as most are, and otherwise None.
+
+    Args:
+        max_size: Characters that one value may have without being clipped.
+        space: The same for all the values.
+    """
     texts = []
-    name, second, closing = "", 0.0, ""
     for result in results:
-        data = result.json
-        if result.error or result.untrusted or result.note or len(data) > limit or not envelope:
-            texts.append(render(result, envelope=envelope, limit=limit, quoted=quoted, keep=keep))
-            continue
-        # Nearly every result is a plain success, and most end as the one before them does.
-        if result.name != name or result.timestamp // 1 != second:
-            name, second = result.name, result.timestamp // 1
-            closing = _closing(name, int(second))
-        texts.append(f'{{"ok":true,"data":{data}{closing}')
-    return texts
+        space -= (size := len(data := result.json))
+        if result.error or result.untrusted or result.note or result.media or size > max_size:
+            return None
+        texts.append(f'{{"ok":true,"data":{data}{_closing(result.name, int(result.timestamp))}')
+    return texts if space >= 0 else None
 
 
 def shown_size(text: str) -> int:

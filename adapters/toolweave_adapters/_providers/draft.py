@@ -1,6 +1,6 @@
 """A model's turn as it was written, in one form for all providers, before anything is run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from toolweave import Error
@@ -17,7 +17,7 @@ INCOMPLETE = Error(
 FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class WrittenCall:
     """One call as the model wrote it. `CallList` repairs `id` and `name` in place.
 
@@ -36,13 +36,14 @@ class WrittenCall:
     id: Any
     name: Any
     arguments: Any
-    toolset: str | None = None
-    refusal: Error | None = None
-    from_program: bool = False
-    withdrawn: bool = False
-    for_application: bool = False
-    position: int = 0
-    size: int | None = None
+    # Few calls set most of these, so they are defaults of the class, which cost nothing to make.
+    toolset: str | None = field(default=None, init=False)
+    refusal: Error | None = field(default=None, init=False)
+    from_program: bool = field(default=False, init=False)
+    withdrawn: bool = field(default=False, init=False)
+    for_application: bool = field(default=False, init=False)
+    position: int = field(default=0, init=False)
+    size: int | None = field(default=None, init=False)
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -103,7 +103,7 @@ class Format(ABC):
         """The assistant's messages. There are none if it said nothing that can be sent back."""
 
     @abstractmethod
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         """The messages that answer a turn's calls."""
 
     def carries_media(self, result: Result) -> bool:

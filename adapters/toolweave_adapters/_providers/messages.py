@@ -1,6 +1,6 @@
 """The messages of one turn: the assistant's own, made safe to send back, and the answers to it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,36 +25,49 @@ History = Sequence[Any] | HistoryLoad | None
 _PROGRAM_RESULT_SIZE = 10_000_000
 
 
-def assistant_messages(
-    format: Format, draft: Draft, count: int, results: Sequence[Result] = ()
+def plain_messages(
+    format: Format,
+    draft: Draft,
+    calls: Iterable[WrittenCall],
+    texts: list[str],
+    results: list[Result],
 ) -> list[Block]:
-    """The assistant's turn, with those of its calls that are among the first `count`.
-
-    Args:
-        results: The results of those calls, if they are in. They only save work.
-    """
-    blocks: list[Block] = []
-    as_string = format.arguments_type is str
+    """All the messages of a turn in which each call has its own result, and has succeeded."""
+    blocks = []
     for part in draft.parts:
         if not isinstance(part, WrittenCall):
             blocks.append(part)
-        elif (0 < part.position <= count and not part.withdrawn) or _left_open(part, draft):
-            arguments = part.arguments
-            # Arguments that a call succeeded on are known to parse, and need no second look.
-            ran = 0 < part.position <= len(results) and results[part.position - 1].error is None
-            if not as_string:
-                arguments = arguments if ran and type(arguments) is dict else as_object(arguments)
-            elif not (ran and type(arguments) is str and arguments[:1] == "{"):
-                arguments = as_text(arguments)
+        elif part.position:  # a stream may have begun a call that turned out to be none
+            blocks.append(format.call(part, _sendable(format, part.arguments, True)))
+    return format.assistant(draft, blocks) + format.answers(zip(calls, texts, results, strict=True))
+
+
+def assistant_messages(format: Format, draft: Draft, succeeded: list[bool]) -> list[Block]:
+    """The assistant's turn, with as many of its calls as `succeeded` has entries for."""
+    blocks: list[Block] = []
+    for part in draft.parts:
+        if not isinstance(part, WrittenCall):
+            blocks.append(part)
+        elif 0 < part.position <= len(succeeded) and not part.withdrawn:
+            arguments = _sendable(format, part.arguments, succeeded[part.position - 1])
             blocks.append(format.call(part, arguments))
+        elif _left_open(part, draft):
+            blocks.append(format.call(part, _sendable(format, part.arguments, False)))
     return format.assistant(draft, blocks)
+
+
+def _sendable(format: Format, arguments: Any, succeeded: bool) -> Any:
+    """Arguments as the provider takes them back. If the call succeeded, they parse."""
+    if format.arguments_type is str:
+        sound = succeeded and type(arguments) is str and arguments[:1] == "{"
+        return arguments if sound else as_text(arguments)
+    return arguments if succeeded and type(arguments) is dict else as_object(arguments)
 
 
 def open_calls(format: Format, draft: Draft) -> tuple[Block, ...]:
     """The calls of the application's own tools, as they stand in the history."""
     calls = (one for one in draft.parts if isinstance(one, WrittenCall) and _left_open(one, draft))
-    wanted = as_text if format.arguments_type is str else as_object
-    return tuple(format.call(one, wanted(one.arguments)) for one in calls)
+    return tuple(format.call(one, _sendable(format, one.arguments, False)) for one in calls)
 
 
 def _left_open(call: WrittenCall, draft: Draft) -> bool:
@@ -64,7 +77,7 @@ def _left_open(call: WrittenCall, draft: Draft) -> bool:
 
 def answer_messages(
     settings: Settings,
-    calls: list[WrittenCall],
+    calls: Collection[WrittenCall],
     refusals: dict[int, Error],
     results: list[Result],
     caller: Any,
@@ -75,10 +88,8 @@ def answer_messages(
         if position <= len(results):
             explain(results[position - 1], refusals[position])
     texts = _texts(settings, calls, results, caller)
-    for result in results:
-        if result.media:
-            results = _with_sendable_media(settings, calls, results, texts, history)
-            break
+    if any(result.media for result in results):
+        results = _with_sendable_media(settings, calls, results, texts, history)
     answers = []
     for call in calls:
         if (at := call.position - 1) >= len(results):
@@ -96,18 +107,13 @@ def measure(format: Format, history: History) -> HistoryLoad | None:
 
 
 def _texts(
-    settings: Settings, calls: list[WrittenCall], results: list[Result], caller: Any
+    settings: Settings, calls: Collection[WrittenCall], results: list[Result], caller: Any
 ) -> list[str]:
     envelope, clipped = settings.envelope, settings.clipped
     # In the list that answers a `run_batch`, a bare string needs its quotes.
     quoted = not envelope and (settings.format.parses_results or any(one.size for one in calls))
     keep = _keeper(settings, clipped, results, caller) if clipped else None
     size, turn_size = settings.max_result_size, settings.max_turn_size
-    for call in calls:
-        if call.from_program:
-            break
-    else:
-        return render_all(results, envelope, size, turn_size, quoted, keep)
     # What goes to a program takes none of the model's share.
     programs = {call.position - 1 for call in calls if call.from_program}
     for_model = [result for index, result in enumerate(results) if index not in programs]
@@ -139,7 +145,7 @@ def _keeper(settings: Settings, clipped: ClippedValues, results: list[Result], c
 
 def _with_sendable_media(
     settings: Settings,
-    calls: list[WrittenCall],
+    calls: Collection[WrittenCall],
     results: list[Result],
     texts: list[str],
     history: History,

@@ -55,34 +55,36 @@ class CallList:
     Attributes:
         calls: What is to run, by position.
         scripts: The positions of the scripts among them.
-        answered: The written calls that get an answer, in order.
-        for_application: Whether some call is of `own_tools`, and so gets none.
         refusals: By position, the errors of calls that must not run. They are passed on with
             unusable arguments, so that they keep their place in the batch.
+        regular: No call has needed anything but to be passed on, so each has one result.
     """
 
-    __slots__ = (
-        *("calls", "scripts", "answered", "for_application", "refusals", "_settings", "_options"),
-        *("_own_tools", "_by_id", "_echoes", "_as_written", "_labels", "_renumber"),
-    )
+    # What most turns never change is a default of the class, which costs nothing to make.
+    regular = True
+    _renumber = False
+    _echoes: Echoes | None = None
+    # Once the turn is not regular: each call that the model wrote, or for an echo its original.
+    _as_written: list[WrittenCall]
+    # The same, without those that get no answer.
+    _answered: list[WrittenCall]
+    _labels: set[str]
 
     def __init__(
         self, settings: Settings, options: RunOptions, own_tools: Collection[str] = ()
     ) -> None:
         self.calls: list[Call] = []
         self.scripts: list[int] = []
-        self.answered: list[WrittenCall] = []
-        self.for_application = False
         self.refusals: dict[int, Error] = {}
         self._settings = settings
         self._options = options
         self._own_tools = own_tools
         self._by_id: dict[str, WrittenCall] = {}
-        self._echoes: Echoes | None = None
-        # One entry for each call that the model wrote. An echo's entry is its original.
-        self._as_written: list[WrittenCall] = []
-        self._labels: list[Collection[str]] = []
-        self._renumber = False
+
+    @property
+    def answered(self) -> Collection[WrittenCall]:
+        """The written calls that get an answer, in order."""
+        return self._by_id.values() if self.regular else self._answered
 
     def extend(self, parts: Iterable[WrittenCall | Block]) -> None:
         """Take the calls among the next parts of the turn, and repair their ids and names."""
@@ -91,27 +93,33 @@ class CallList:
             if not isinstance(written, WrittenCall):
                 continue
             id, name = written.id, written.name
-            # Nearly every call needs no repair, and this path sets the cost of a turn.
             if (
-                type(id) is type(name) is str
+                self.regular
+                and type(name) is str
                 and name in unchanged
-                and id
-                and id not in by_id
-                and not (self._renumber or written.refusal or written.withdrawn)
-                and not (written.toolset or written.from_program)
+                and not (written.refusal or written.withdrawn or written.toolset)
+                and not written.from_program
             ):
-                calls.append(Call(id, name, written.arguments))
-                written.position = len(calls)
-                by_id[id] = written
-                self.answered.append(written)
-            else:
-                written = self._add_repaired(written)
-            self._as_written.append(written)
+                if not id:  # Gemini often gives none
+                    id = written.id = self._new_id()
+                if type(id) is str and id not in by_id:
+                    calls.append(Call(id, name, written.arguments))
+                    written.position = len(calls)
+                    by_id[id] = written
+                    continue
+            self._become_irregular()
+            self._as_written.append(self._add_repaired(written))
+
+    def _become_irregular(self) -> None:
+        if self.regular:
+            self._as_written, self._answered = list(self.answered), list(self.answered)
+            self._labels, self.regular = set(), False
 
     def retract(self, written: WrittenCall) -> None:
         """Take in that a call which was already added has been refused or withdrawn after all."""
+        self._become_irregular()
         if written.withdrawn:
-            self.answered = [other for other in self.answered if not other.withdrawn]
+            self._answered = [other for other in self._answered if not other.withdrawn]
             self._renumber = True
         if written.refusal and written.position:
             positions = range(written.position, written.position + (written.size or 1))
@@ -123,7 +131,7 @@ class CallList:
         known = name in self._settings.runner.tools
         is_own = written.toolset or name in self._own_tools
         if self._own_tools and is_own and not known:
-            written.for_application = self.for_application = True
+            written.for_application = True
         if written.withdrawn or written.for_application:
             self._renumber = True
             return written
@@ -144,7 +152,7 @@ class CallList:
         if name == RUN_SCRIPT and self._settings.scripts:
             self.scripts.append(written.position)
             self._renumber = True
-        self.answered.append(written)
+        self._answered.append(written)
         return written
 
     def _tool_name(self, written: WrittenCall) -> str:
@@ -172,13 +180,14 @@ class CallList:
         written.size, self._renumber = len(calls), True
         within, inside = _InnerCalls(), []
         for position, call in enumerate(calls, written.position):
-            inside.append(inner := WrittenCall({}, call.id, call.name, None, position=position))
+            inside.append(inner := WrittenCall({}, call.id, call.name, None))
+            inner.position = position
             call.name = self._tool_name(inner)
             within.labelled.setdefault(call.id, []).append(inner)
         for call, inner in zip(calls, inside, strict=True):
             self._append(call, inner, within)
             within.earlier.append(inner)
-        self._labels.append(within.labelled)
+        self._labels.update(within.labelled)
 
     def _append(self, call: Call, written: WrittenCall, within: _InnerCalls | None) -> None:
         refusal, settings = written.refusal, self._settings
@@ -226,7 +235,7 @@ class CallList:
         labelled = within.labelled.get(word, [])[:2] if within else []
         if isinstance(reference.target, int):
             # The model may have counted an echo, or the server may have added it afterwards.
-            readings = (within.earlier,) if within else (self._as_written, self.answered)
+            readings = (within.earlier,) if within else (self._as_written, self._answered)
             index = reference.target - 1
             meant = {calls[index] for calls in readings if 0 <= index < len(calls)}
             # Or it may have numbered its calls itself, from 0 perhaps.
@@ -256,7 +265,7 @@ class CallList:
             problem = "a reference cannot reach a script, or a call before one"
         elif call.position <= len(self.calls):
             return call.position - batch_start
-        elif word not in self._by_id and not any(word in labels for labels in self._labels):
+        elif word not in self._by_id and word not in self._labels:
             return word  # only a label can name a later call
         else:
             problem = "an earlier call has the same id"

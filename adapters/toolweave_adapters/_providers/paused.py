@@ -97,10 +97,7 @@ class PausedTurn:
         return cls(
             stored["format"],
             assistant,
-            [
-                WrittenCall(block, id, name, None, from_program=at in programs, position=at, size=n)
-                for block, id, name, at, n in calls
-            ],
+            [_load_call(programs, *fields) for fields in calls],
             {position: Error(**error) for position, error in refusals},
             attachment,
             Usage(**more.get("usage", {})),
@@ -108,6 +105,14 @@ class PausedTurn:
             HistoryLoad(**more["history"]) if more.get("history") else None,
             _load_steps(more["steps"]) if more.get("steps") else None,
         )
+
+
+def _load_call(
+    programs: set[int], block: Block, id: str, name: str, position: int, size: int | None
+) -> WrittenCall:
+    call = WrittenCall(block, id, name, None)
+    call.position, call.size, call.from_program = position, size, position in programs
+    return call
 
 
 def _dump_steps(steps: Steps) -> dict[str, Any]:

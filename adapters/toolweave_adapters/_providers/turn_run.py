@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 from toolweave import Decisions, Event, Results, ResumeOptions, RunOptions
 
+from .._common.render import render_plain
 from .draft import Draft
 from .event_source import stream_in
-from .messages import History, answer_messages, assistant_messages, measure, open_calls
+from .messages import (
+    History,
+    answer_messages,
+    assistant_messages,
+    measure,
+    open_calls,
+    plain_messages,
+)
 from .numbering import CallList
 from .paused import PausedTurn, Steps
 from .reading import LiveStream, read_whole
@@ -37,10 +45,10 @@ class NewTurn:
         turn: The answered turn, once `execute` has ended in any way.
     """
 
-    __slots__ = (
-        *("draft", "turn", "_settings", "_options", "_session", "_history", "_attachment"),
-        *("_calls", "_stream", "_steps", "_cancelled"),
-    )
+    turn: Turn | None = None
+    _stream: LiveStream | None = None
+    _steps: StepRunner | None = None
+    _cancelled = False
 
     def __init__(
         self,
@@ -57,10 +65,6 @@ class NewTurn:
         self._session, self._history = session, history
         self._attachment = options.pop("attachment", None)
         self._calls = calls = CallList(settings, options, own_tools)
-        self._steps: StepRunner | None = None
-        self._stream: LiveStream | None = None
-        self._cancelled = False
-        self.turn: Turn | None = None
         if (stream := stream_in(source, settings.format)) is None:
             self.draft: Draft = read_whole(settings, source, calls)
         else:
@@ -72,8 +76,9 @@ class NewTurn:
         settings, calls = self._settings, self._calls
         if self._stream or calls.scripts or self.draft.cut_off or settings.clipped:
             return await self.execute(None)
-        # Most turns are one plain batch. Going through steps would cost them a tenth more.
-        results = await settings.runner.run(calls.calls, attachment=self._stored, **self._options)  # type: ignore[misc]
+        # Most turns are one plain batch, which is cheaper without the steps around it.
+        options: Any = self._options
+        results = await settings.runner.run(calls.calls, attachment=self._stored, **options)
         return self._answered(results, None)
 
     async def execute(self, emit: Emit | None) -> Turn:
@@ -109,26 +114,32 @@ class NewTurn:
 
     def _answered(self, results: Results, answer: str | None) -> Turn:
         settings, draft, calls = self._settings, self.draft, self._calls
-        listed, caller = results[:], self._options.get("caller")
-        messages = assistant_messages(settings.format, draft, len(listed), listed)
-        left = settings.format.unanswered(messages)
-        if calls.for_application:
-            left += open_calls(settings.format, draft)
-        messages += answer_messages(
-            settings, calls.answered, calls.refusals, listed, caller, self._history
-        )
-        usage = settings.format.usage(draft.usage) if draft.usage else _NO_USAGE
+        format, listed = settings.format, results[:]
+        texts = None
+        if calls.regular and settings.envelope and len(listed) == len(calls.calls):
+            texts = render_plain(listed, settings.max_result_size, settings.max_turn_size)
+        if texts:
+            messages = plain_messages(format, draft, calls.answered, texts, listed)
+            left = format.unanswered(messages)
+        else:
+            messages = assistant_messages(format, draft, [result.ok for result in listed])
+            left = format.unanswered(messages) + open_calls(format, draft)
+            caller = self._options.get("caller")
+            messages += answer_messages(
+                settings, calls.answered, calls.refusals, listed, caller, self._history
+            )
+        usage = format.usage(draft.usage) if draft.usage else _NO_USAGE
         return Turn(results, messages, draft.cut_off, usage, left, answer)
 
     def _stored(self) -> str:
         format, draft, calls = self._settings.format, self.draft, self._calls
         if self._stream is not None:  # a stream that has not ended by now has been cancelled
             self._stream.close("cancelled")
-        assistant = assistant_messages(format, draft, len(calls.calls))
+        assistant = assistant_messages(format, draft, [False] * len(calls.calls))
         return PausedTurn(
             format.name,
             assistant,
-            calls.answered,
+            list(calls.answered),
             calls.refusals,
             self._attachment and self._attachment(),
             format.usage(draft.usage),

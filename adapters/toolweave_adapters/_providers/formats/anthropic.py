@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from toolweave import Media, Result
@@ -268,7 +268,7 @@ class MessagesFormat(Format):
         data = field(block["source"], "data")
         return Attached("image", base64.b64decode(data) if isinstance(data, str) else b"")
 
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
             block: Block = {"type": "tool_result", "tool_use_id": call.id, "content": text}

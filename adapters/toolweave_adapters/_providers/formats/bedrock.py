@@ -1,7 +1,7 @@
 """Amazon Bedrock's Converse and ConverseStream, as boto3 gives and takes them."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -259,7 +259,7 @@ class ConverseFormat(Format):
                 return Attached(kind, data if isinstance(data, bytes) else b"")
         return None
 
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         blocks = []
         for call, text, result in answers:
             block: Block = {"toolUseId": call.id, "content": [{"text": text}]}

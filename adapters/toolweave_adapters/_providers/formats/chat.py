@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..._common.definitions import Schema
@@ -24,6 +24,7 @@ _KEPT_EMPTY = frozenset({"content", "reasoning_content"})
 _NOT_SENT = frozenset(
     {"tool_calls", "function_call", "annotations", "audio", "parsed", "channel", "token_id"}
 )
+_BARE_MESSAGE_KEYS = frozenset({"role", "content", "tool_calls"})
 _CALL_KEYS = frozenset({"id", "type", "function", "index", "custom"})
 _STREAMED_TEXT = frozenset(
     {"content", "refusal", "reasoning", "reasoning_content", "reasoning_text"}
@@ -40,8 +41,9 @@ def _cut_off(reason: Any, message: Block) -> str | None:
 def _written(source: Any) -> WrittenCall:
     entry = source if type(source) is dict else plain(source)
     if entry.get("type") == "custom":
-        name = entry["custom"].get("name")
-        return WrittenCall(entry, entry.get("id"), name, None, refusal=FREE_TEXT)
+        written = WrittenCall(entry, entry.get("id"), entry["custom"].get("name"), None)
+        written.refusal = FREE_TEXT
+        return written
     function = entry.get("function") or {}
     return WrittenCall(entry, entry.get("id"), function.get("name"), function.get("arguments"))
 
@@ -318,6 +320,8 @@ class ChatFormat(Format):
 
     def assistant(self, draft: Draft, blocks: list[Block]) -> list[Block]:
         head = draft.head or {}
+        if blocks and _BARE_MESSAGE_KEYS.issuperset(head):
+            return [{"role": "assistant", "content": head.get("content"), "tool_calls": blocks}]
         message: Block = {"role": "assistant", "content": None}
         for key, value in head.items():
             if key not in _NOT_SENT and (value or (key in _KEPT_EMPTY and value is not None)):
@@ -332,7 +336,7 @@ class ChatFormat(Format):
             message["content"] = message["refusal"]  # without calls, content is required
         return [message]
 
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         return [{"role": "tool", "tool_call_id": c.id, "content": text} for c, text, _ in answers]
 
     def text(self, messages: list[Block]) -> str:

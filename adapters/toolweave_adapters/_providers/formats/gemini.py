@@ -7,7 +7,7 @@ import base64
 import copy
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -279,7 +279,7 @@ class GenerateContentFormat(Format):
         media_type = block.get("mimeType") or block.get("mime_type")
         return Attached("image") if str(media_type).startswith("image/") else None
 
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         parts = []
         for call, text, result in answers:
             # Untrusted content stays text, since parsing would undo its escapes.

@@ -2,7 +2,7 @@
 
 import base64
 import mimetypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import ceil
 from typing import Any
 
@@ -247,7 +247,7 @@ class ResponsesFormat(Format):
     def attached(self, block: Block) -> Attached | None:
         return Attached("image") if block.get("type") == "input_image" else None
 
-    def answers(self, answers: list[Answer]) -> list[Block]:
+    def answers(self, answers: Iterable[Answer]) -> list[Block]:
         items = []
         for call, text, result in answers:
             item = {"type": f"{call.block['type']}_output", "call_id": call.id, "output": text}
