@@ -27,6 +27,12 @@ CALLS = [
     Call("refund", "refund_order", {"order_id": 1001}),
 ]
 
+SCRIPT = """\
+wet = [city for city in ["Paris", "Tokyo", "Lima"] if get_weather(city)["sky"] == "rain"]
+order = place_order("umbrella", len(wet))
+print("Rain in", wet, "->", ship_order(order["order_id"]))
+"""
+
 _SAMPLE = """
 CREATE TABLE weather (city TEXT PRIMARY KEY COLLATE NOCASE, celsius INTEGER, sky TEXT);
 INSERT INTO weather VALUES ('Paris', 11, 'rain'), ('Tokyo', 17, 'clear'), ('Lima', 22, 'cloud');

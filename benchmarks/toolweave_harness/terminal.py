@@ -83,7 +83,11 @@ def _base64(value: object) -> str:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
+    print_text(to_json(value, indent=indent) + "\n")
+
+
+def print_text(safe: str) -> None:
     """To standard output, in UTF-8 whatever the locale."""
     sys.stdout.flush()
-    sys.stdout.buffer.write(to_json(value, indent=indent).encode() + b"\n")
+    sys.stdout.buffer.write(safe.encode())
     sys.stdout.buffer.flush()

@@ -96,7 +96,7 @@ class Grammar:
         """A new list of a few numbers, so that loops end."""
 
         def comprehension():
-            item, items = self._name("i"), self._list(depth - 1)
+            item, items = self._pick(self._name("i"), "id"), self._list(depth - 1)
             body = self._with([item], lambda: self._number(depth))
             test = self._with([item], lambda: self._pick("", f" if {self._test(depth - 1)}"))
             return f"[{body} for {item} in {items}{test}]"

@@ -3,18 +3,24 @@
 * `await` and `asyncio` must also take plain values, since tools are plain functions.
 * Monty runs a generator expression to its end at once, so `any`, `all` and `next` would make calls
   that CPython never reaches.
-* Monty cannot call a tool from a sort key, or from the function given to `map` or `filter`.
+* Monty cannot call a tool from a sort key, or from the function given to `map` or `filter`. Nor
+  does it have methods as values, as in `key=counts.get`.
+* At the top level, Monty reads a comprehension's variable as the builtin of that name, if there is
+  one: `[get(id) for id in ids]` would pass the function `id`.
 
 Every node keeps the line that it had in the model's text.
 """
 
 import ast
+from collections.abc import Iterable
 from typing import TypeGuard
 
 from ._functions import BUILTINS
 
 HELPERS = "_tw_helpers"
+FLAG = "_tw_found"
 _ITEM = "_tw_item"
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _CONSUMERS = {"list", "tuple", "set", "frozenset", "dict", "sum", "sorted", "min", "max", "Counter"}
 _CONSUMING_METHODS = {"join", "extend", "update"}
 
@@ -23,7 +29,7 @@ def desugar(tree: ast.Module) -> ast.Module:
     return ast.fix_missing_locations(_Desugar(tree).visit(tree))  # type: ignore[no-any-return]
 
 
-def consumes_arguments(node: ast.Call) -> bool:
+def _consumes_arguments(node: ast.Call) -> bool:
     """Whether it runs through the iterables that it is given, all the way and at once."""
     if isinstance(node.func, ast.Attribute):
         return node.func.attr in _CONSUMING_METHODS | _CONSUMERS
@@ -42,12 +48,26 @@ def clause(target: str, iterable: ast.expr, *conditions: ast.expr) -> ast.compre
     return ast.comprehension(ast.Name(target, ast.Store()), iterable, list(conditions), 0)
 
 
+def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [*map(ast.arg, parameters)], None, [], [], None, []), body)
+
+
 def _helper(function: str) -> ast.expr:
     return ast.Attribute(name(HELPERS), function, ast.Load())
 
 
 def _not(value: ast.expr) -> ast.expr:
     return ast.UnaryOp(ast.Not(), value)
+
+
+def _as_lambda(function: ast.expr) -> ast.expr:
+    """A function of one argument, in a form that Monty has even if it is a method."""
+    match function:
+        case ast.Attribute(ast.Name("str" | "list" | "dict" | "set"), method):
+            return function_of([_ITEM], call(ast.Attribute(name(_ITEM), method, ast.Load())))
+        case ast.Attribute(ast.Name() | ast.Attribute() | ast.Subscript() | ast.Constant()):
+            return function_of([_ITEM], call(function, name(_ITEM)))
+    return function
 
 
 def _may_call_tools(function: ast.expr) -> bool:
@@ -88,6 +108,25 @@ class _Desugar(ast.NodeTransformer):
         node.value = self._consumed(self.visit(node.value))
         return node
 
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.value, ast.GeneratorExp):
+            node.value = call(name("iter"), node.value)
+        return node
+
+    def _visit_comprehension(self, node: _Comprehension) -> ast.AST:
+        targets = (inner for one in node.generators for inner in ast.walk(one.target))
+        hidden = {one.id for one in targets if isinstance(one, ast.Name)} & BUILTINS
+        outside = set(ast.walk(node.generators[0].iter)) if hidden else set()
+        for inner in set(ast.walk(node)) - outside if hidden else ():
+            if isinstance(inner, ast.Name) and inner.id in hidden:
+                inner.id = f"_tw_own_{inner.id}"
+            elif isinstance(inner, ast.arg) and inner.arg in hidden:
+                inner.arg = f"_tw_own_{inner.arg}"
+        return self.generic_visit(node)
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
+
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         match node.value:
             case ast.Call(ast.Attribute(ast.Name() as items, "sort"), [], keywords) if any(
@@ -100,11 +139,17 @@ class _Desugar(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if consumes_arguments(node):
+        for keyword in node.keywords:
+            keyword.value = _as_lambda(keyword.value) if keyword.arg == "key" else keyword.value
+        if self._calls(node, "map", "filter") and len(node.args) == 2:
+            node.args[0] = _as_lambda(node.args[0])
+        if _consumes_arguments(node):
             node.args = [self._consumed(argument) for argument in node.args]
         if self._calls(node, "any", "all", "next") and isinstance(node.args[0], ast.GeneratorExp):
             node.args[0] = self._first_only(ast.unparse(node.func), node.args[0])
-        elif self._calls(node, "sorted", "min", "max") and len(node.args) == 1:
+        elif self._calls(node, "next") and isinstance(node.args[0], ast.Call):
+            node.args[0] = call(name("iter"), node.args[0])  # `zip` and its like give lists
+        elif self._calls(node, "sorted", "min", "max"):
             return self._keys_first(node)
         return node
 
@@ -117,7 +162,7 @@ class _Desugar(ast.NodeTransformer):
     def _first_only(self, function: str, items: ast.GeneratorExp) -> ast.expr:
         """A list of the one element that decides `function`, with nothing evaluated after it."""
         self._flags += 1
-        found = f"_tw_found{self._flags}"
+        found = f"{FLAG}{self._flags}"
         for generator in items.generators:
             generator.ifs.insert(0, _not(name(found)))
         element, last = items.elt, items.generators[-1]
@@ -135,7 +180,8 @@ class _Desugar(ast.NodeTransformer):
         if key is None or not _may_call_tools(key.value):
             return node
         pair = ast.Tuple([call(key.value, name(_ITEM)), name(_ITEM)], ast.Load())
-        pairs = ast.ListComp(pair, [clause(_ITEM, node.args[0])])
+        items = node.args[0] if len(node.args) == 1 else ast.List(node.args, ast.Load())
+        pairs = ast.ListComp(pair, [clause(_ITEM, items)])
         others = [one for one in node.keywords if one is not key]
         arguments = [ast.Constant(ast.unparse(node.func)), pairs]
         return ast.copy_location(ast.Call(_helper("by_key"), arguments, others), node)

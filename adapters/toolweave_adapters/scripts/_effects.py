@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ._desugar import HELPERS
+from ._desugar import FLAG, HELPERS
 from ._functions import BUILTINS, PREDEFINED, Function
 from ._program import names_bound_by
 
@@ -148,7 +148,7 @@ class Analysis:
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 own = self.of(*(generator.target for generator in node.generators)).assigned
                 # `desugar` keeps a flag in a list of the comprehension's own.
-                changed = {name for name in effects.changed & own if not name.startswith("_tw_")}
+                changed = {name for name in effects.changed & own if not name.startswith(FLAG)}
                 effects.changes_anything |= bool(changed)
                 for names in (effects.assigned, effects.aliases, effects.changed):
                     names.difference_update(own)

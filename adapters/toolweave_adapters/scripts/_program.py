@@ -107,7 +107,7 @@ class Program:
                     | ast.GeneratorExp(inner)
                     | ast.DictComp(_, inner)
                     | ast.Call(ast.Attribute(ast.Name() as inner, "values"), [])
-                    | ast.Call(ast.Name("list" | "tuple"), [inner])
+                    | ast.Call(ast.Name("list" | "tuple" | "iter"), [inner])
                 ):
                     left.append(inner)
                 case ast.List(parts) | ast.Tuple(parts) | ast.Dict(_, parts):

@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_right, insort
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from hashlib import blake2b
@@ -23,6 +24,7 @@ from toolweave.lowlevel import (
     fold,
     key_text,
 )
+from toolweave_adapters._common.script_names import RUN_SCRIPT
 
 from .script import Batch, LimitSpec, Step, ToolSpec
 
@@ -30,6 +32,7 @@ UNKNOWN = "(unknown)"
 """Stands for a name that is no tool's. The model wrote it, so it may hold anything."""
 
 _LONGEST_ARGUMENT = 200
+_ROUNDING = 1e-9
 _NOISE = 0.002
 """A shorter gap is the event loop's lag, and no sign of a stream."""
 
@@ -82,12 +85,15 @@ class Capture:
         self._labels: WeakKeyDictionary[Limit, str] = WeakKeyDictionary()
 
     def batch(self, run: FinishedBatch, seconds: float, time: float = 0.0) -> Batch:
-        calls = list(in_order(run.calls))
+        calls = [call for call in in_order(run.calls) if not _was_declined(call)]
         indexes = {call.job: index for index, call in enumerate(calls)}
         self._words.update(*(tool.declaration.words for tool in run.info.config.tools.values()))
         batch = Batch([], {}, {}, round(time, 6), round(seconds, 6))
         batch.steps = [self._step(run, call, indexes, batch) for call in calls]
-        _note_stream(batch, calls, seconds)
+        if run.driver == RUN_SCRIPT:
+            _note_script(batch, calls)
+        else:
+            _note_stream(batch, calls, seconds)
         return batch
 
     def _step(
@@ -213,8 +219,33 @@ def _spec(limit: Limit) -> LimitSpec:
     return spec
 
 
+def _was_declined(call: CallRecord) -> bool:
+    """A script's early read that was not started. The script makes the call again at its line."""
+    return call.result is not None and code_of(call.result) == "not_early"
+
+
+def _arrival(result: Result) -> float:
+    """A call arrived as long before it started as it waited."""
+    waited = result.waited
+    return result.started - sum(waited.values()) + waited["backoff"]
+
+
+def _note_script(batch: Batch, calls: list[CallRecord]) -> None:
+    """A script has no references. Each call is taken to follow from the last result before it.
+
+    A failed call is nobody's source, since a replay would skip what follows from it.
+    """
+    ends: list[tuple[float, int]] = []
+    for index, (step, call) in enumerate(zip(batch.steps, calls, strict=True)):
+        assert call.result is not None
+        if before := bisect_right(ends, (_arrival(call.result) + _ROUNDING, index)):
+            step.sources = tuple(sorted({*step.sources, ends[before - 1][1]}))
+        if call.result.ok:
+            insort(ends, (call.result.ended, index))
+
+
 def _note_stream(batch: Batch, calls: list[CallRecord], seconds: float) -> None:
-    """A call arrived as long before it started as it waited, and no later than the next did."""
+    """A call of a stream arrived no later than the next did."""
     latest, ended = math.inf, 0.0
     closes = []
     for step, call in zip(reversed(batch.steps), reversed(calls), strict=True):
@@ -223,7 +254,7 @@ def _note_stream(batch: Batch, calls: list[CallRecord], seconds: float) -> None:
         waited, ended = result.waited, max(ended, result.ended)
         if not result.attempts or job.parent or call.items is not None:
             continue  # its times do not say when it came
-        latest = min(latest, result.started - sum(waited.values()) + waited["backoff"])
+        latest = min(latest, _arrival(result))
         if latest > _NOISE:
             step.at = round(latest, 6)
         if job.writes:

@@ -10,9 +10,9 @@ from typing import Literal
 
 from toolweave import Orchestrator
 from toolweave.lowlevel import engine_of, listing
-from toolweave_harness.cli.saved import SavedTurn, as_turn, read_turn
 from toolweave_harness.files import InputError, read_json_lines, read_text
 from toolweave_harness.importers import ImportedPlan, read_plans, stand_ins
+from toolweave_harness.saved_turn import SavedTurn, as_turn, read_turn
 
 from .capture import Capture
 from .clock import VirtualLoop

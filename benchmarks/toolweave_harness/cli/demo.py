@@ -15,7 +15,7 @@ from rich.text import Text
 
 from toolweave import Decision, Orchestrator, Request, Result, tool
 
-from ..shop import CALLS, Shop
+from ..shop import CALLS, SCRIPT, Shop
 from ..terminal import console, text
 
 INTRODUCTION = (
@@ -96,9 +96,9 @@ def _faults(shop: Shop) -> list[str]:
 
 
 def report(serial: Outcome, gathered: Outcome, graph: Outcome) -> Iterator[RenderableType]:
-    running, waiting = ("#", ".") if console().options.ascii_only else ("█", "·")
+    running, waiting = _marks()
     yield Text.assemble(("\nTimeline", "bold"), f"  ({running} running, {waiting} waiting)")
-    yield _timeline(graph, running, waiting)
+    yield _timeline([_written(index) for index in range(len(CALLS))], graph.results)
 
     yield Text("\nWhy calls waited", "bold")
     table = _grid()
@@ -122,6 +122,27 @@ def report(serial: Outcome, gathered: Outcome, graph: Outcome) -> Iterator[Rende
     yield table
 
 
+async def report_on_script() -> list[RenderableType]:
+    """Run the shop's script, and give what to print."""
+    parts: list[RenderableType] = [Text("\nA script, as a model would write it", "bold")]
+    try:
+        from toolweave_adapters.scripts import Session
+    except ImportError:
+        return [*parts, text("To see one, run: pip install 'toolweave[scripts]'")]
+    with tempfile.TemporaryDirectory(prefix="toolweave-demo-") as folder:
+        outcome = await Session(Orchestrator(Shop(folder).tools)).run(SCRIPT)
+    names = [f"{one.position} {one.name}" for one in outcome.results]
+    in_order = sum(one.ended - one.started for one in outcome.results)
+    seconds = max((one.ended for one in outcome.results), default=0)
+    return [
+        *parts,
+        text(SCRIPT, "cyan", lines=True),
+        _timeline(names, outcome.results),
+        text(outcome.error.message if outcome.error else f"It printed: {outcome.output.strip()}"),
+        f"{seconds:.2f} s, where its calls take {in_order:.2f} s line by line.",
+    ]
+
+
 def _grid() -> Table:
     table = Table.grid(padding=(0, 2))
     for wraps in (False, False, True):
@@ -129,14 +150,19 @@ def _grid() -> Table:
     return table
 
 
-def _timeline(outcome: Outcome, running: str, waiting: str) -> Table:
-    names = [_written(position) for position in range(len(CALLS))]
+def _marks() -> tuple[str, str]:
+    """What a timeline shows for running and for waiting."""
+    return ("#", ".") if console().options.ascii_only else ("█", "·")
+
+
+def _timeline(names: Sequence[str], results: Sequence[Result]) -> Table:
+    running, waiting = _marks()
     room = console().width - len("    0.00 s") - 2
     names = [name[: max(14, room - 20)] for name in names]
-    width = max(4, min(48, room - max(map(len, names))))
-    scale = width / max(result.ended for result in outcome.results)
+    width = max(4, min(48, room - max(map(len, names), default=0)))
+    scale = width / max((result.ended for result in results), default=1)
     table = _grid()
-    for name, result in zip(names, outcome.results, strict=True):
+    for name, result in zip(names, results, strict=True):
         start = min(width - 1, round(result.started * scale))
         bar = running * max(1, round(result.ended * scale) - start)
         line = Text.assemble((waiting * start, "yellow"), (bar, "cyan" if result.ok else "red"))

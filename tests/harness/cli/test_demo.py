@@ -17,6 +17,8 @@ def test_the_demo_tells_the_three_ways_apart_and_leaves_nothing_behind(process, 
         r"7 edit_file +\S+ s +for call 6: both write file:shop.txt",
         r"8 refund_order +\S+ s +for approval",
         r"8 refund_order 1001 +\.+#+",
+        r"3 get_weather +\.*#+",
+        r"It printed: Rain in \['Paris'\] -> .*'shipped'",
     ):
         assert re.search(line, done.stdout), line
     assert list((folder / "tmp").iterdir()) == []

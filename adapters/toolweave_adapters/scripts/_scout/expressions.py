@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._desugar import call, clause, name
+from .._desugar import call, clause, function_of, name
 from .._effects import CHANGING_METHODS, Analysis, Effects
 from .._program import is_helper
 
@@ -19,10 +19,6 @@ def scout(function: str, *arguments: Any) -> ast.expr:
     """A call of a function of the scout's. Arguments that are not syntax become constants."""
     nodes = (one if isinstance(one, ast.expr) else ast.Constant(one) for one in arguments)
     return call(ast.Attribute(name(SCOUT), function, ast.Load()), *nodes)
-
-
-def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
-    return ast.Lambda(ast.arguments([], [*map(ast.arg, parameters)], None, [], [], None, []), body)
 
 
 def shape_of(target: ast.expr) -> Any:

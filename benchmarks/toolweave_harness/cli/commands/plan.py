@@ -34,7 +34,8 @@ def command(
 
     from toolweave import Caller
 
-    from ..saved import own_tools, read_turn, with_servers
+    from ...saved_turn import read_turn
+    from ..tools import own_tools, with_servers
 
     own = own_tools(tools, mcp)
     saved = read_turn(file)

@@ -6,21 +6,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...files import InputError
+from ...files import InputError, read_text
 from ...loading import ToolsOption
-from ...terminal import note, print_json, printable, printing_aside
+from ...terminal import note, printable, printing_aside
 from ..options import FILE_HELP, CallerOption, McpOption, ScopeOption
 from ..tracing import TraceOption, traced
 
 if TYPE_CHECKING:
     from toolweave import SQLiteJournal
-    from toolweave_adapters import Turn
+
+    from ..runs import Run
 
 FAILED, PAUSED, INTERRUPTED = 1, 3, 130
 
 
 def command(
-    file: Annotated[str | None, typer.Argument(metavar="FILE", help=FILE_HELP)] = None,
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="FILE", help=f"{FILE_HELP} Or a script, in a file that ends with .py."
+        ),
+    ] = None,
     tools: ToolsOption = None,
     mcp: McpOption = None,
     yes: Annotated[
@@ -49,7 +55,7 @@ def command(
     ] = False,
     trace: TraceOption = False,
 ) -> None:
-    """Run the calls of a turn and print the result messages.
+    """Run the calls of a turn and print the result messages, or run a script.
 
     Calls that need approval are put to you at the terminal. Without a terminal, the batch pauses.
 
@@ -59,12 +65,13 @@ def command(
 
     import anyio
 
-    from toolweave import Caller, Decision
+    from toolweave import Caller, Decision, ResumeOptions
     from toolweave.lowlevel import derive
 
+    from ...saved_turn import read_turn
     from ..approval import open_terminal, user
-    from ..saved import own_tools, read_turn, with_servers
-    from ..session import Session, result_messages, stop_on_sigterm
+    from ..runs import ScriptRun, TurnRun, reopen, stop_on_sigterm
+    from ..tools import own_tools, with_servers
 
     if (file is None) == (resume is None):
         raise InputError("give either FILE or --resume ID")
@@ -73,7 +80,8 @@ def command(
     if timeout is not None and not 0 < timeout < float("inf"):
         raise InputError("--timeout takes a number of seconds above 0")
     own = own_tools(tools, mcp)
-    saved = None if file is None else read_turn(file)
+    code = read_text(file) if file and file.lower().endswith(".py") else None
+    saved = read_turn(file) if file is not None and code is None else None
     if (key or resume) and journal is None and not own.journal.durable:
         raise InputError(f"--{'key' if key else 'resume'} needs --journal FILE to remember by")
     who = Caller(caller or user() or "user", scope or ()) if caller or scope else None
@@ -83,9 +91,11 @@ def command(
         terminal = None if yes else stack.enter_context(open_terminal())
         approval = Decision(True, by=f"{user() or 'user'} (--yes)")
         decide = (lambda _: approval) if yes else terminal.ask if terminal else None
-        session = Session({"caller": who, "timeout": timeout}, decide)
+        options: ResumeOptions = {"caller": who, "timeout": timeout}
+        run: Run | None = None
 
         async def main() -> None:
+            nonlocal run
             stop_on_sigterm()
             async with with_servers(own, mcp) as orchestrator:
                 orchestrator = derive(orchestrator, journal=store)
@@ -94,9 +104,15 @@ def command(
                 if trace:  # or its spans would be missing from the trace that the link names
                     orchestrator = derive(orchestrator, tracer_provider=None)
                 if saved is not None:
-                    await session.run(orchestrator, saved, key)
+                    run = TurnRun.of(saved, orchestrator, options)
+                    await run.start(saved, key)
+                elif code is not None:
+                    run = ScriptRun(orchestrator, options)
+                    await run.start(code, key)
                 else:
-                    await session.resume(orchestrator, str(resume))
+                    run = await reopen(orchestrator, str(resume), options)
+                if decide is not None:
+                    await run.settle(decide)
 
         stack.enter_context(traced(trace, "run"))
         status = 0
@@ -105,14 +121,16 @@ def command(
                 anyio.run(main)
         except (KeyboardInterrupt, asyncio.CancelledError):
             status = INTERRUPTED
-            note("\nInterrupted." + ("" if session.turn else " Approved calls may have run."))
-        if (turn := session.turn) is not None:
-            print_json(turn.messages if history else result_messages(turn))
+            note("\nInterrupted." + ("" if run and run.id else " Approved calls may have run."))
+        if run is not None and run.id:
+            outcome = 0 if run.show(history) else FAILED
             given = {"--tools": tools, "--mcp": mcp, "--journal": journal, "--caller": caller}
             again = [word for flag, value in given.items() if value for word in (flag, value)]
             again += [word for one in scope or () for word in ("--scope", one)]
             again += ["--read-only"] * read_only
-            outcome = _report(turn, again if store.durable else None)
+            if run.pending:
+                outcome = PAUSED
+                _explain_pause(run, again if store.durable else None)
             status = status or outcome
     raise typer.Exit(status)
 
@@ -128,24 +146,14 @@ def _open(path: str) -> "SQLiteJournal":
         raise InputError(str(error)) from None
 
 
-def _report(turn: "Turn", again: list[str] | None) -> int:
-    """Say what a reader of the JSON might miss, and give the exit status."""
+def _explain_pause(run: "Run", again: list[str] | None) -> None:
+    """`again` are the options to resume with, or None if the pause was not stored."""
     from ..approval import place
 
-    results = turn.results
-    if turn.cut_off is not None:
-        note(printable(f"The turn was cut off ({turn.cut_off}), so no write ran."), "yellow")
-    if turn.pending:
-        waiting = [f"{place(request)} ({request.name})" for request in turn.pending]
-        more = f" and {len(waiting) - 10:,} more" if len(waiting) > 10 else ""
-        note(printable(f"Paused. Waiting for approval: {', '.join(waiting[:10])}{more}."), "yellow")
-        if again is None:
-            note("The pause was not kept. Next time use a terminal, --yes or --journal FILE.")
-        else:
-            note(f"To decide: {shlex.join(['toolweave', 'run', '--resume', results.id, *again])}")
-        return PAUSED
-    if not results:
-        note("The turn has no tool calls.")
-    if failed := sum(not result.ok for result in results):
-        note(f"{failed:,} of {len(results):,} calls did not succeed.", "yellow")
-    return FAILED if failed else 0
+    waiting = [f"{place(request)} ({request.name})" for request in run.pending]
+    more = f" and {len(waiting) - 10:,} more" if len(waiting) > 10 else ""
+    note(printable(f"Paused. Waiting for approval: {', '.join(waiting[:10])}{more}."), "yellow")
+    if again is None:
+        note("The pause was not kept. Next time use a terminal, --yes or --journal FILE.")
+    else:
+        note(f"To decide: {shlex.join(['toolweave', 'run', '--resume', run.id, *again])}")

@@ -1,7 +1,5 @@
-"""What `plan` and `run` start from: a saved turn, and the tools that its calls name."""
+"""A model's turn that was saved to a file, for `plan`, `run` and `bench`."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +9,7 @@ from toolweave import Call, Orchestrator
 from toolweave_adapters import Adapter, OpenAIChat, ProviderError
 from toolweave_adapters._providers.detect import detect
 
-from ..files import InputError, Record, read_json
-from ..loading import load_orchestrator
-from .mcp_config import mcp_tools
+from .files import InputError, Record, read_json
 
 _EXPECTED = 'a response, an assistant message, or a list like [{"name": ..., "arguments": {...}}]'
 
@@ -82,17 +78,3 @@ def _entry(entry: Any, position: int, file: str) -> dict[str, Any]:
     name = "standard input" if file == "-" else file
     call = Record(entry, f"{name}, call {position}").parse(_ListedCall)
     return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def own_tools(tools: str | None, mcp: str | None) -> Orchestrator:
-    """Call it before the event loop starts: the user's module may run one as it is imported."""
-    if tools is None and mcp is None:
-        raise InputError("name the tools with --tools module:name, --mcp FILE, or both")
-    return Orchestrator() if tools is None else load_orchestrator(tools)
-
-
-@asynccontextmanager
-async def with_servers(own: Orchestrator, mcp: str | None) -> AsyncIterator[Orchestrator]:
-    """A copy of the orchestrator that has the servers' tools too."""
-    async with mcp_tools(mcp, taken=own.tools) as served:
-        yield own.with_tools([*own.tools.values(), *served])
