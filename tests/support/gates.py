@@ -196,20 +196,23 @@ end}
 
 
 class InRedis(Simulation):
-    """One worker's messages, each to the script that `pick` chooses.
+    """Sends each message to the script that `pick` chooses.
 
     Attributes:
         clock_error: Seconds by which the server's clock is wrong.
+        worker: Who sends the messages.
     """
 
+    LEASE = 1e5
     clock_error = 0.0
+    worker = "w"
     encode = staticmethod(encode)
 
     def __init__(self, client, scripts=None, pick=min):
         super().__init__()
         self._client, self._prefix = client, f"{uuid.uuid4().hex}:"
         self._scripts = [client.script_load(_VIRTUAL + text) for text in scripts or [script()]]
-        self._pick, self._by_id, self._joined = pick, {}, False
+        self._pick, self._by_id, self._joined = pick, {}, set()
 
     def ask(self, call):
         self._by_id[call.id] = call
@@ -232,10 +235,11 @@ class InRedis(Simulation):
         return kinds <= {"meta", "workers", "sequence", "bucket", "window"}
 
     def send(self, kind, call, **facts):
-        message = {"worker": "w", "number": next(self._count) + 1, "joins": not self._joined}
-        message |= {"lease": 1e5, "server": "s", "uptime": 1e6}
+        message = {"worker": self.worker, "number": next(self._count) + 1}
+        message["joins"] = self.worker not in self._joined
+        message |= {"lease": self.LEASE, "server": "s", "uptime": 1e6}
         message["operations"] = [{"kind": kind, "id": call.id, **facts}]
-        self._joined = True
+        self._joined.add(self.worker)
         clock = divmod(round((1.8e9 + self.now + self.clock_error) * 1e6), 10**6)
         sha = self._pick(self._scripts)
         reply = self._client.evalsha(sha, 1, self._prefix, json.dumps(message), *clock)

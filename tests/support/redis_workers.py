@@ -11,7 +11,7 @@ from toolweave_adapters.redis import RedisCoordinator, RedisJournal
 LEASE = 2.0
 
 
-def host_of(url, namespace, *tools, lease=LEASE, **options):
+def orchestrator_of(url, namespace, *tools, lease=LEASE, **options):
     coordinator = RedisCoordinator(url, namespace=namespace, lease=lease, timeout=10)
     return Orchestrator(tools, coordinator=coordinator, **options)
 
@@ -23,9 +23,9 @@ async def spend_quota(url, namespace, barrier, rate, per, count):
     async def ask():
         starts.append(time.monotonic())
 
-    host = host_of(url, namespace, ask)
+    orchestrator = orchestrator_of(url, namespace, ask)
     barrier.wait(60)
-    assert all(result.ok for result in await host.run([Call("", "ask")] * count))
+    assert all(result.ok for result in await orchestrator.run([Call("", "ask")] * count))
     return starts
 
 
@@ -40,9 +40,11 @@ async def add_to_counters(url, namespace, barrier, path, count):
         os.pwrite(file, value.to_bytes(8), 0)
         return value, context.fencing_token
 
-    host = host_of(url, namespace, add, lease=10)
+    orchestrator = orchestrator_of(url, namespace, add, lease=10)
     barrier.wait(60)
-    batches = await asyncio.gather(*(host.run([Call("", "add")] * (count // 4)) for _ in range(4)))
+    batches = await asyncio.gather(
+        *(orchestrator.run([Call("", "add")] * (count // 4)) for _ in range(4))
+    )
     return [result.value for results in batches for result in results]
 
 
@@ -52,12 +54,12 @@ async def hold(url, namespace, effects, seconds, lease=LEASE):
         note(effects, context.fencing_token)
         time.sleep(seconds)
 
-    [result] = await host_of(url, namespace, work, lease=lease).run([Call("", "work")])
+    [result] = await orchestrator_of(url, namespace, work, lease=lease).run([Call("", "work")])
     return result.error.code if result.error else "ok"
 
 
 async def serve_through_restarts(url, namespace, effects, name, count):
-    """Repeats each keyed batch until Redis is back, as a host would. Returns the error codes."""
+    """Repeats each keyed batch until Redis is back, as an app would. Returns the error codes."""
 
     @tool(writes="account", confirm=False)
     async def charge(what: str, context: Context):
@@ -68,11 +70,11 @@ async def serve_through_restarts(url, namespace, effects, name, count):
             note(effects, f"end {what} {context.fencing_token}")
 
     journal = RedisJournal(url, namespace=namespace, lease=1)
-    host, codes = host_of(url, namespace, charge, journal=journal), {}
+    orchestrator, codes = orchestrator_of(url, namespace, charge, journal=journal), {}
     for what in (f"{name}{number}" for number in range(count)):
         for _ in range(1000):
             try:
-                [result] = await host.run([Call("", "charge", {"what": what})], key=what)
+                [result] = await orchestrator.run([Call("", "charge", {"what": what})], key=what)
                 if result.ok or not result.error.retryable:
                     break
             except ConnectionError:

@@ -9,7 +9,7 @@ from itertools import islice, product
 from string import Formatter
 from typing import Any, NamedTuple
 
-from .._base.context import hook, part_of
+from .._base.hooks import hook, part_of
 from .keys import (
     ALL_FILES,
     ANYTHING,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._base.context import Hook, hook
 from .._base.errors import Refusal
+from .._base.hooks import Hook, hook
 from .bucket import NEVER, Bucket, LeakyBucket
 from .claims import Template
 
@@ -58,6 +58,10 @@ class Limit:
             raise ValueError("max_wait must be 0 or more")
         if not callable(cost) and not 0 <= cost <= (rate or NEVER):
             raise ValueError(f"a cost of {cost} never fits a rate of {rate}; lengthen per=")
+        if not (by is None or isinstance(by, str) or callable(by)):
+            raise TypeError("by= takes a template, such as '{caller.tenant}', or a function")
+        if not isinstance(name, str | None):
+            raise TypeError("name= takes a string")
         if isinstance(by, str) and "{" not in by:
             raise ValueError(f"by='{by}' is the same for every call; write '{{{by}}}'")
         self.rate, self.per, self.concurrency = rate, per, concurrency

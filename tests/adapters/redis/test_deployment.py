@@ -48,9 +48,13 @@ async def test_a_user_with_the_manuals_rights_is_denied_nothing(own_server):
             "w", writes="k", confirm=False, limit=Limit(rate=9, concurrency=1, name="v")
         )
         journal, coordinators = RedisJournal(url), [RedisCoordinator(url, lease=1) for _ in "ab"]
-        hosts = [Orchestrator([write], coordinator=one, journal=journal) for one in coordinators]
+        orchestrators = [
+            Orchestrator([write], coordinator=one, journal=journal) for one in coordinators
+        ]
         batch = calls(("w", {"seconds": 0.05}))
-        results = await together(*(host.run(batch, key=str(id(host))) for host in hosts))
+        results = await together(
+            *(orchestrator.run(batch, key=str(id(orchestrator))) for orchestrator in orchestrators)
+        )
         assert [codes(one) for one in results] == [["ok"], ["ok"]]
         assert await journal.paused() == [] and len(await journal.audit()) >= 2
         assert (await journal.prune(time.time() + 1))[0] == 2
@@ -90,9 +94,12 @@ async def test_a_file_is_kept_from_an_orchestrator_with_no_coordinator(join, tmp
         await asyncio.sleep(0.01)
         path.write_text(before + "x")
 
-    hosts = [Orchestrator([append], coordinator=join(), concurrency=2), Orchestrator([append])]
-    await hosts[0].run(batch := calls(("append", {"path": str(path)})))
-    await asyncio.gather(*(host.run(batch * 3) for host in hosts * 3))
+    orchestrators = [
+        Orchestrator([append], coordinator=join(), concurrency=2),
+        Orchestrator([append]),
+    ]
+    await orchestrators[0].run(batch := calls(("append", {"path": str(path)})))
+    await asyncio.gather(*(orchestrator.run(batch * 3) for orchestrator in orchestrators * 3))
     assert len(path.read_text()) == 19
 
 
@@ -163,18 +170,18 @@ async def test_a_call_that_needs_a_busy_key_and_a_busy_local_limit_gets_both(joi
         sleeper("limited", reads=[], limit=local),
         sleeper("both", writes="k", limit=local, confirm=False),
     ]
-    host, done = Orchestrator(tools, coordinator=join()), False
+    orchestrator, done = Orchestrator(tools, coordinator=join()), False
 
     async def client(name, seconds):
         while not done:
-            await host.run(calls((name, {"seconds": seconds})))
+            await orchestrator.run(calls((name, {"seconds": seconds})))
 
-    await host.run(calls(("r", NOW)))
+    await orchestrator.run(calls(("r", NOW)))
     load = asyncio.gather(
         *(client(name, s) for name in ("r", "limited") for s in (0.05, 0.07, 0.11))
     )
     await asyncio.sleep(0.1)
-    results, done = await host.run(calls(("both", NOW)), timeout=30), True
+    results, done = await orchestrator.run(calls(("both", NOW)), timeout=30), True
     await load
     assert codes(results) == ["ok"]
 
@@ -187,9 +194,9 @@ async def test_a_timeout_ends_the_wait_for_a_frozen_journal_which_then_catches_u
         server.freeze()
         return "done"
 
-    host = Orchestrator([write], journal=RedisJournal(server.url, timeout=60, lease=60))
+    orchestrator = Orchestrator([write], journal=RedisJournal(server.url, timeout=60, lease=60))
     async with asyncio.timeout(20):
-        [first] = await host.run(calls("write"), key="k", timeout=1)
+        [first] = await orchestrator.run(calls("write"), key="k", timeout=1)
         server.thaw()
         other = Orchestrator([write], journal=RedisJournal(server.url))
         [again] = await other.run(calls("write"), key="k")

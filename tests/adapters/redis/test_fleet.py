@@ -25,8 +25,8 @@ def write(coordinator, **options):
     def token(context: Context):
         return context.fencing_token
 
-    host = Orchestrator([tool(token, writes="k", confirm=False)], coordinator=coordinator)
-    return host.run_sync([Call("", "token")], **options)[0]
+    orchestrator = Orchestrator([tool(token, writes="k", confirm=False)], coordinator=coordinator)
+    return orchestrator.run_sync([Call("", "token")], **options)[0]
 
 
 def wait_for(condition):
@@ -97,12 +97,12 @@ from toolweave import Call, Orchestrator, tool
 from toolweave_adapters.redis import RedisCoordinator, RedisJournal
 
 url, namespace = sys.argv[1:]
-host = Orchestrator(
+orchestrator = Orchestrator(
     [tool(os.getpid, name="pid", writes="k", confirm=False)],
     coordinator=RedisCoordinator(url, namespace=namespace, lease=600),
     journal=RedisJournal(url, namespace=namespace),
 )
-run = lambda key: asyncio.run(host.run([Call("", "pid")], key=key, timeout=20))[0].value
+run = lambda key: asyncio.run(orchestrator.run([Call("", "pid")], key=key, timeout=20))[0].value
 run("before")
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0 and run("child") == child and run("after") == os.getpid()

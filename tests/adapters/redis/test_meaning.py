@@ -40,16 +40,16 @@ class Desk:
     def _door(self, name):
         return self._doors.setdefault(name, asyncio.Event())
 
-    def host(self):
+    def orchestrator(self):
         return Orchestrator(self.tools, coordinator=self._join())
 
     async def begin(self, kind, name, key="", **options):
         """Starts a batch on a coordinator of its own, and waits until Redis has its request."""
-        host = self.host()
+        orchestrator = self.orchestrator()
         task = asyncio.create_task(
-            host.run([Call("", kind, {"name": name, "key": key})], **options)
+            orchestrator.run([Call("", kind, {"name": name, "key": key})], **options)
         )
-        await until(lambda: task.done() or name in self.started or waiting(host))
+        await until(lambda: task.done() or name in self.started or waiting(orchestrator))
         return task
 
     async def end(self, name, *then):
@@ -61,8 +61,8 @@ class Desk:
         assert sorted(self.started[before:]) == sorted(then)
 
 
-def waiting(host):
-    return len(engine_of(host).coordinator._worker()._waiting)
+def waiting(orchestrator):
+    return len(engine_of(orchestrator).coordinator._worker()._waiting)
 
 
 async def until(condition):
@@ -135,10 +135,10 @@ async def test_the_oldest_batch_and_the_smallest_take_turns(join):
     desk = Desk(join, limit=Limit(concurrency=1, name="one"))
     tasks = [await desk.begin("limited", "first")]
     for batch, size in ("a", 5), ("b", 2):
-        host = desk.host()
+        orchestrator = desk.orchestrator()
         calls = [Call("", "limited", {"name": f"{batch}{n}"}) for n in range(size)]
-        tasks.append(asyncio.create_task(host.run(calls)))
-        await until(lambda host=host, size=size: waiting(host) == size)
+        tasks.append(asyncio.create_task(orchestrator.run(calls)))
+        await until(lambda one=orchestrator, size=size: waiting(one) == size)
     turns = ["first", "a0", "b0", "a1", "b1", "a2", "a3", "a4"]
     for index, name in enumerate(turns):
         await desk.end(name, *turns[index + 1 : index + 2])
@@ -154,8 +154,8 @@ async def test_cost_by_and_max_wait(join):
     async def spend(cost: float): ...
 
     async def code(tenant, cost):
-        host = Orchestrator([spend], coordinator=join())
-        [result] = await host.run(
+        orchestrator = Orchestrator([spend], coordinator=join())
+        [result] = await orchestrator.run(
             [Call("", "spend", {"cost": cost})], caller=Caller("u", (), tenant)
         )
         return result.error and (result.error.code, result.error.retryable)
@@ -209,9 +209,9 @@ async def test_retry_after_pauses_the_limit_for_all(join):
             raise ToolError("slow down", retry_after=seconds)
 
     async def run(**arguments):
-        host = Orchestrator([ask], coordinator=join())
-        [result] = await host.run([Call("", "ask", arguments)])
-        engine_of(host).coordinator.close()
+        orchestrator = Orchestrator([ask], coordinator=join())
+        [result] = await orchestrator.run([Call("", "ask", arguments)])
+        engine_of(orchestrator).coordinator.close()
         return result
 
     await run(seconds=0.4)
@@ -231,9 +231,9 @@ async def test_a_breaker_opens_for_all_and_lets_one_test_through(join):
             raise ConnectionError
 
     async def codes(*fails):
-        host = Orchestrator([ask], coordinator=join())
-        results = await host.run([Call("", "ask", {"fail": fail}) for fail in fails])
-        engine_of(host).coordinator.close()
+        orchestrator = Orchestrator([ask], coordinator=join())
+        results = await orchestrator.run([Call("", "ask", {"fail": fail}) for fail in fails])
+        engine_of(orchestrator).coordinator.close()
         return [result.error and result.error.code for result in results]
 
     assert await codes(True) == await codes(True) == ["tool_error"]
@@ -245,12 +245,12 @@ async def test_a_breaker_opens_for_all_and_lets_one_test_through(join):
 
 async def test_limits_without_a_name_stay_local(join):
     desk = Desk(join)
-    hosts = []
+    orchestrators = []
     for _ in range(2):
         own = tool(desk.tools[0].fn, name="own", reads=[], limit=Limit(concurrency=1))
-        hosts.append(Orchestrator([own], coordinator=join()))
+        orchestrators.append(Orchestrator([own], coordinator=join()))
     calls = [Call("", "own", {"name": "x"})] * 2
-    tasks = [asyncio.create_task(host.run(calls)) for host in hosts]
+    tasks = [asyncio.create_task(orchestrator.run(calls)) for orchestrator in orchestrators]
     await until(lambda: len(desk.started) == 2)
     await desk.end("x", "x", "x")
     await asyncio.gather(*tasks)
@@ -259,13 +259,15 @@ async def test_limits_without_a_name_stay_local(join):
 async def test_a_call_that_waits_on_redis_holds_no_slot_of_its_process(join):
     desk = Desk(join)
     holder = await desk.begin("write", "holder", "k")
-    host = Orchestrator(desk.tools, coordinator=join(), concurrency=1)
+    orchestrator = Orchestrator(desk.tools, coordinator=join(), concurrency=1)
 
     def begin(name, key):
-        return asyncio.create_task(host.run([Call("", "write", {"name": name, "key": key})]))
+        return asyncio.create_task(
+            orchestrator.run([Call("", "write", {"name": name, "key": key})])
+        )
 
     waiter = begin("waiter", "k")
-    await until(lambda: waiting(host))
+    await until(lambda: waiting(orchestrator))
     other = begin("other", "elsewhere")
     await until(lambda: "other" in desk.started)
     # Nor does it hold its key for long while it waits for the slot.
@@ -285,8 +287,8 @@ async def test_a_local_rate_holds_for_calls_that_waited_on_redis(join):
         starts.append(time.monotonic())
         await asyncio.sleep(0.01)
 
-    host = Orchestrator([send], coordinator=join())
-    runs = await asyncio.gather(*(host.run([Call("", "send")]) for _ in range(9)))
+    orchestrator = Orchestrator([send], coordinator=join())
+    runs = await asyncio.gather(*(orchestrator.run([Call("", "send")]) for _ in range(9)))
     assert all(results[0].ok for results in runs)
     assert min(b - a for a, b in zip(starts, starts[3:], strict=False)) >= 0.19
 
@@ -297,8 +299,8 @@ async def test_limits_that_cannot_be_shared_are_refused(join):
         tool(lambda: 1, name="twice", reads=[], limit=twice),
         tool(lambda: 1, name="odd", reads=[], limit=Limit(rate=1, by=lambda deps: deps, name="o")),
     ]
-    host = Orchestrator(tools, coordinator=join())
-    first, second = await host.run([Call("", "twice"), Call("", "odd")], deps=object())
+    orchestrator = Orchestrator(tools, coordinator=join())
+    first, second = await orchestrator.run([Call("", "twice"), Call("", "odd")], deps=object())
     assert "two different limits named 'v'" in first.error.message
     assert "by= gave a value of type object" in second.error.message
 
@@ -344,8 +346,10 @@ async def test_a_circle_of_nested_waits_is_broken(join):
     async def inner(key: str): ...
 
     async def run(mine, theirs):
-        host = Orchestrator([outer, inner], coordinator=join())
-        results = await host.run([Call("", "outer", {"mine": mine, "theirs": theirs})], deps=host)
+        orchestrator = Orchestrator([outer, inner], coordinator=join())
+        results = await orchestrator.run(
+            [Call("", "outer", {"mine": mine, "theirs": theirs})], deps=orchestrator
+        )
         return results[0].value
 
     assert set(await asyncio.gather(run("a", "b"), run("b", "a"))) == {None, "resource_busy"}
@@ -382,11 +386,11 @@ async def test_asyncio_trio_and_threads_share_a_coordinator(join):
         counter[0] = seen + 1
         tokens.append(context.fencing_token)
 
-    host, calls = Orchestrator([bump], coordinator=join()), [Call("", "bump")] * 20
+    orchestrator, calls = Orchestrator([bump], coordinator=join()), [Call("", "bump")] * 20
     await asyncio.gather(
-        host.run(calls),
-        asyncio.to_thread(trio.run, host.run, calls),
-        *(asyncio.to_thread(host.run_sync, calls) for _ in range(3)),
+        orchestrator.run(calls),
+        asyncio.to_thread(trio.run, orchestrator.run, calls),
+        *(asyncio.to_thread(orchestrator.run_sync, calls) for _ in range(3)),
     )
     assert counter == [100] and tokens == sorted(set(tokens))
 
@@ -415,13 +419,15 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
 
     def make(limit):
         async def work(read: str, write: str, nest: bool, context: Context):
-            host, above = context.deps
+            orchestrator, above = context.deps
             end_notice()()  # a cancelled write need not keep its keys
             claims = [(parse_key(k, ""), m) for k, m in ((read, "reads"), (write, "writes")) if k]
             async with holding(claims, limit, above) as me:
                 await asyncio.sleep(rng.random() / 500)
                 if nest:
-                    await host.run([call(False), call(False)], deps=(host, [*above, me]))
+                    await orchestrator.run(
+                        [call(False), call(False)], deps=(orchestrator, [*above, me])
+                    )
 
         return tool(
             work,
@@ -439,22 +445,28 @@ async def test_random_traffic_never_conflicts_and_leaves_nothing(
             "", rng.choice(["t0", "t1"]), {"read": rng.choice(keys), "write": write, "nest": nest}
         )
 
-    hosts = [Orchestrator([make(0), make(1)], coordinator=join(), concurrency=n) for n in (3, 4, 9)]
+    orchestrators = [
+        Orchestrator([make(0), make(1)], coordinator=join(), concurrency=n) for n in (3, 4, 9)
+    ]
 
-    async def client(host):
+    async def client(orchestrator):
         codes = set()
         for _ in range(10):
             timeout = rng.choice([None, None, rng.random() / 20])
-            results = await host.run([call(True), call(True)], deps=(host, []), timeout=timeout)
+            results = await orchestrator.run(
+                [call(True), call(True)], deps=(orchestrator, []), timeout=timeout
+            )
             codes |= {result.error and result.error.code for result in results}
         return codes
 
     async with asyncio.timeout(60):
-        codes = set().union(*await asyncio.gather(*(client(host) for host in hosts * 4)))
+        codes = set().union(
+            *await asyncio.gather(*(client(orchestrator) for orchestrator in orchestrators * 4))
+        )
     assert None in codes and codes <= {None, "timeout", "outcome_unknown", "skipped"}
     assert not faults
-    for host in hosts:
-        engine_of(host).coordinator.close()
+    for orchestrator in orchestrators:
+        engine_of(orchestrator).coordinator.close()
     with redis_server.client() as store:
         lasting = {k.split(":")[2] for k in store.keys(f"{{{namespace}}}*") if store.ttl(k) == -1}
     assert lasting == {"meta", "workers", "sequence"}
@@ -468,10 +480,12 @@ async def test_the_serial_equivalence_cases(join, redis_server, namespace):
     async def check(seeds):
         world, coordinator = World(tick=0), join(lease=10)
         tools = world.tools(limit=limit)
-        host = Orchestrator(tools, approve=approve, coordinator=coordinator, journal=journal)
+        orchestrator = Orchestrator(
+            tools, approve=approve, coordinator=coordinator, journal=journal
+        )
         for seed in seeds:
             world.reset()
-            results = await host.run(calls := make_case(seed, size=16), key=str(seed))
+            results = await orchestrator.run(calls := make_case(seed, size=16), key=str(seed))
             assert (outcomes(results), world.cells) == serial(calls).outcome, seed
 
     await asyncio.gather(*(check(range(first, 300, 4)) for first in range(4)))

@@ -37,10 +37,10 @@ class Work:
         ]
 
     def on(self, coordinator, **options):
-        host = Orchestrator(self.tools, coordinator=coordinator, **options)
+        orchestrator = Orchestrator(self.tools, coordinator=coordinator, **options)
 
         async def run(*names, **options):
-            results = await host.run([Call("", name) for name in names], **options)
+            results = await orchestrator.run([Call("", name) for name in names], **options)
             self.results = results
             return [result.error and result.error.code for result in results]
 

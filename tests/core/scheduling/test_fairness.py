@@ -188,6 +188,23 @@ def test_a_rate_neither_stalls_nor_overflows_when_the_servers_clock_steps_back(c
     assert batch.ended < 17 + 5  # the time since the last message is not known to have passed
 
 
+@pytest.mark.parametrize(("step", "lasts"), [(-30, 1), (0, 1), (0.5, 0.5)])
+def test_a_silent_workers_lease_outlasts_no_step_back_and_is_cut_by_one_forward(
+    client, step, lasts
+):
+    """Times are in leases."""
+    sim = InRedis(client)
+    sim.submit(holder := SimCall(writes="k"))
+    sim.running.remove(holder)  # its process has died
+    sim.worker, sim.clock_error = "another", step * sim.LEASE
+    sim.submit(waiter := SimCall(writes="k"))
+    for leases in lasts - 0.01, lasts + 0.01:
+        assert waiter.started is None
+        sim.now = leases * sim.LEASE
+        sim.send("update", waiter)
+    assert waiter.started is not None
+
+
 def test_the_script_of_the_last_release_can_share_the_keys(client):
     def released(part):
         command = ["git", "show", f"e926150:adapters/toolweave_adapters/redis/{part}.lua"]

@@ -208,3 +208,9 @@ async def test_the_breaker_stops_calls_and_then_lets_one_test_the_service():
 def test_a_limit_that_makes_no_sense_raises(options):
     with pytest.raises(ValueError):
         Limit(**options)
+
+
+@pytest.mark.parametrize("options", [{"by": ["{caller.tenant}"]}, {"name": 7}])
+def test_an_option_of_the_wrong_type_is_not_ignored(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))}= takes"):
+        Limit(rate=1, **options)
