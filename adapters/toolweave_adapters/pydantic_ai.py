@@ -164,9 +164,9 @@ class Toolweave(AbstractCapability[Any]):
 
     def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> Step | None:
         """None for a call that the model did not make, such as one from a tool's own code."""
-        response = next((m for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), None)
-        if response is None:
-            return None
-        if self._step is None or self._step.response is not response:
-            self._step = Step(self.toolbox, self._tools, response)
-        return self._step if self._step.owns(call) else None
+        for message in reversed(ctx.messages):
+            if isinstance(message, ModelResponse):
+                if self._step is None or self._step.response is not message:
+                    self._step = Step(self.toolbox, self._tools, message)
+                return self._step if self._step.owns(call) else None
+        return None

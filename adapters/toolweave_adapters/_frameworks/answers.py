@@ -3,9 +3,10 @@
 from typing import Any
 
 from toolweave import Error, Result, Submission
+from toolweave.lowlevel import Engine
 
 from .._common.render import render
-from .calls import Answer, TurnCall
+from .calls import Answer, Reply, TurnCall
 
 _HELD = Error(
     "skipped",
@@ -28,6 +29,13 @@ HALTED = Answer(None, refusal(_STOPPED), False, held=True)
 def is_skip(output: Any) -> bool:
     """Whether a call's output says that toolweave did not run it."""
     return isinstance(output, str) and output.startswith(_SKIPPED)
+
+
+def is_final(call: TurnCall, reply: Reply, settings: Engine) -> bool:
+    """Whether the batch is sure to leave this reply as it is, so that nobody need wait for it."""
+    options = call.tool.options
+    may_change = settings.middleware or options.get("failed") or options.get("untrusted")
+    return reply.ok and not (may_change or call.references or call.edited)
 
 
 def answer_for(call: TurnCall, submission: Submission, *, halted: bool) -> Answer:

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -140,6 +139,8 @@ class TurnCall:
         for name in () if guarded else tool.unfit_for_keys(arguments):
             if name not in self.references:
                 del arguments[name]
+        if isinstance(call.arguments, str) and arguments and arguments.keys() == self.given.keys():
+            return Call(call.id, tool.name, call.arguments)  # text saves the batch making it again
         return Call(call.id, tool.name, arguments)
 
     def resolve(self, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -170,15 +171,18 @@ def link(calls: Sequence[TurnCall]) -> None:
 
 def references_in(arguments: Any, tool: DeclaredTool) -> dict[str, list[Reference]]:
     """The references in a call's arguments, by parameter."""
+    if isinstance(arguments, str) and not may_refer(arguments):
+        return {}
     return _references(_read(arguments)[1], tool)
 
 
 def _read(arguments: Any) -> tuple[Mapping[str, Any], dict[str, Any] | None]:
     if isinstance(arguments, str):
-        with suppress(ValueError):
-            if isinstance(parsed := loads(arguments.strip() or "{}"), dict):
-                return parsed, parsed
-        return {}, None
+        try:
+            parsed = loads(arguments.strip() or "{}")
+        except ValueError:
+            return {}, None
+        return (parsed, parsed) if isinstance(parsed, dict) else ({}, None)
     # An application may have put objects of its own among the model's arguments.
     given = jsonable(arguments or {})
     return arguments or {}, given if isinstance(given, dict) else None

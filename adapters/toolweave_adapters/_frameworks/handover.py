@@ -55,62 +55,70 @@ class Handover:
 
     Attributes:
         arguments: The resolved arguments, or None where the written ones stand.
-        begun: The framework's task has taken it up.
     """
 
-    begun = False
-    _stop: asyncio.Timeout | None = None
+    _task: "asyncio.Task[Any] | None" = None
+    _stopped = False
+    _ended = False
+    _reply: Reply | None = None
 
     def __init__(self, arguments: dict[str, Any] | None, variables: Variables) -> None:
         self.arguments = arguments
         self._variables = variables
-        self._reply: Reply | None = None
-        self._ended = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
 
     @property
     def open(self) -> bool:
         """Whether the framework's task has yet to take it up."""
-        return not self.begun and not self._ended.is_set()
+        return self._task is None and not self._ended
 
     async def outcome(self) -> Reply:
         """Wait for the attempt. Cancelling this stops the tool, and waits until it has stopped."""
         try:
-            await self._ended.wait()
+            await self._until_ended()
         except asyncio.CancelledError:
-            if self._stop is None:
+            if self._task is None:
                 self.end(None)
-            else:
-                self._stop.reschedule(0)
-                await uncancelled(self._ended.wait)
+            elif not self._ended:
+                self._stopped = True
+                self._task.cancel()
+                await uncancelled(self._until_ended)
         if self._reply is None:
             raise asyncio.CancelledError
         return self._reply
 
+    async def _until_ended(self) -> None:
+        if not self._ended:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+
     async def make(self, execute: Callable[..., Awaitable[Reply]]) -> Reply | None:
         """Make the attempt in this task, with the context variables that the batch has set."""
-        self.begun = True
-        tokens = [(variable, variable.set(value)) for variable, value in self._variables]
+        self._task = task = asyncio.current_task()
+        assert task is not None
+        tokens = [variable.set(value) for variable, value in self._variables]
         reply = None
         try:
-            async with asyncio.timeout(None) as self._stop:
-                try:
-                    reply = await execute(self.arguments, False)
-                except Exception as error:
-                    reply = Reply.ending_run(error)
-        except TimeoutError:  # `outcome` has made it expire
-            pass
+            reply = await execute(self.arguments, False)
+        except Exception as error:
+            reply = Reply.ending_run(error)
+        except asyncio.CancelledError:
+            if not self._stopped or task.cancelling() > 1:  # it is not ours, or not only ours
+                raise
         finally:
-            self._stop = None
+            if self._stopped:
+                task.uncancel()
             self.end(reply)
-            for variable, token in tokens:
-                variable.reset(token)
+            for token in tokens:
+                token.var.reset(token)
         return reply
 
     def end(self, reply: Reply | None) -> None:
         """End the attempt, with None if it was stopped. The first word stands."""
-        if not self._ended.is_set():
-            self._reply = reply
-            self._ended.set()
+        if not self._ended:
+            self._ended, self._reply = True, reply
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_result(None)
 
 
 async def uncancelled(wait: Callable[[], Awaitable[object]]) -> None:

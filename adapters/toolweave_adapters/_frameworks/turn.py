@@ -23,7 +23,7 @@ from toolweave import Call, Error, Submission
 from toolweave.lowlevel import DrivenBatch, Supplied, open_batch, run_blocking
 
 from . import attempts
-from .answers import HALTED, answer_for
+from .answers import HALTED, answer_for, is_final
 from .calls import Answer, Execute, Reply, Status, TurnCall, link
 from .declared import DeclaredTool
 from .handover import Handover, uncancelled
@@ -73,7 +73,9 @@ class Turn:
     _loop: asyncio.AbstractEventLoop | None = None
     _next_look: asyncio.Handle | None = None
     _failure: BaseException | None = None
-    _submitted = _settled = _answered = _tasks = 0
+    # How many calls have come this far, and how many tasks are in `run` and `_next_attempt`.
+    _settled = _submitted = _answered = 0
+    _running = _waiting = 0
 
     def __init__(
         self,
@@ -108,7 +110,8 @@ class Turn:
                 return
             call.value, call.status = value, status
             self._settled += 1
-        self._in_loop(self._advance)
+        if self._loop is not None:
+            self._in_loop(self._advance)
 
     async def wait(self, call: TurnCall) -> Handover | None:
         """Wait for a settled call's turn, ahead of `run` or for a call that will not be run.
@@ -131,10 +134,13 @@ class Turn:
         call.execute, call.variables = execute, copy_context()
         self.settle(call, Status.OFFERED)
         call.wake()
+        self._running += 1
         try:
             while handover := await self._next_attempt(call):
                 call.started, call.reply = True, None
-                call.reply = await handover.make(execute)
+                call.reply = reply = await handover.make(execute)
+                if self._running > 1 and reply and is_final(call, reply, self._toolbox.settings):
+                    return Answer(reply, None, True)
         except asyncio.CancelledError:
             task = asyncio.current_task()
             # A tool can raise this by itself, which a framework may take as a failure.
@@ -148,6 +154,7 @@ class Turn:
             self.abandon(call)
             raise
         finally:
+            self._running -= 1
             call.execute = call.variables = None
         assert call.answer is not None
         return call.answer
@@ -200,7 +207,7 @@ class Turn:
                 loop.call_soon_threadsafe(work)
 
     async def _next_attempt(self, call: TurnCall) -> Handover | None:
-        self._tasks += 1
+        self._waiting += 1
         try:
             if self.after is not None:
                 await self.after.ended.wait()
@@ -222,7 +229,7 @@ class Turn:
                 await self._close()
             return None
         finally:
-            self._tasks -= 1
+            self._waiting -= 1
             self._close_unattended()
 
     async def _wait_for_answer(self, call: TurnCall) -> None:
@@ -355,7 +362,7 @@ class Turn:
 
     def _close_unattended(self) -> None:
         """If every call has its answer and no task of the framework's waits, start one to close."""
-        if not self._tasks and self._batch is not None and self._loop and self._is_done:
+        if not self._waiting and self._batch is not None and self._loop and self._is_done:
             batch, self._batch = self._batch, None
             _CLOSING.add(task := self._loop.create_task(self._exit(batch)))
             task.add_done_callback(_CLOSING.discard)
