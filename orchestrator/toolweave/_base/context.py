@@ -4,14 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic
 
-from .caller import UNRECOGNISABLE as UNRECOGNISABLE
-from .caller import Caller as Caller
-from .caller import identity_of as identity_of
-from .caller import scopes_of as scopes_of
-from .hooks import Hook as Hook
-from .hooks import hook as hook
-from .hooks import part_of as part_of
-
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 

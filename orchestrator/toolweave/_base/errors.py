@@ -7,11 +7,7 @@ from datetime import timedelta
 
 from .calls import Error
 from .client_errors import judge, retry_after_seconds
-from .text import listing as listing
-from .text import nearest as nearest
-from .text import printable as printable
-from .text import shorten as shorten
-from .text import well_formed as well_formed
+from .text import well_formed
 
 _LONGEST_SECRET = 6000
 
@@ -138,10 +134,6 @@ def error_for_model(error: ToolError, scrub: Callable[[str], str]) -> Error:
     clean = mask if isinstance(error, ForeignError) else well_formed
     advice = error.suggestion and clean(scrub(str(error.suggestion)))
     return Error(str(error.code), clean(scrub(str(error.message))), bool(error.retryable), advice)
-
-
-def timed_out(exception: BaseException) -> bool:
-    return as_tool_error(exception).outcome_unknown
 
 
 def as_tool_error(exception: BaseException) -> ToolError:

@@ -10,7 +10,6 @@ from pydantic_core import to_json
 from .errors import Refusal
 from .options import Sizes
 from .text import shorten
-from .values import dump_value as dump_value
 
 _OBJECT = "Send the arguments as one complete JSON object."
 

@@ -15,8 +15,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from .._base.json import LongNumber, loads_exactly
-from .mismatch import Mismatch as Mismatch
-from .mismatch import not_among, unknown_key
+from .mismatch import Mismatch, not_among, unknown_key
 from .patterns import matcher
 from .schema import resolve
 

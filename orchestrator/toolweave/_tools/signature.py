@@ -8,7 +8,6 @@ from .._base.errors import Refusal
 from .._base.text import listing
 from .annotations import Marks
 from .depends import Dependency, dependency_of
-from .hinted_schema import returns_of as returns_of
 from .hints import is_context
 from .mismatch import Mismatch
 

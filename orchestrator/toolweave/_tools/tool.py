@@ -26,9 +26,7 @@ from .hinted_schema import returns_of
 from .hinted_signature import HintedSignature
 from .hints import hint_of, loose_hint_of, takes_self
 from .injection import Injector
-from .options import Cache as Cache
-from .options import ToolOptions as ToolOptions
-from .options import checked
+from .options import Cache, ToolOptions, checked
 from .schema import normalize_schema
 from .schema_signature import SchemaSignature
 from .signature import Signature
