@@ -66,7 +66,10 @@ def parse_arguments(text: str, sizes: Sizes, keep_digits: bool = False) -> dict[
             "Split the work into smaller calls.",
         )
     try:
-        value = loads(text)
+        # `loads`, written out because every call passes here.
+        value = from_json(
+            text.encode(), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"
+        )
         if type(value) is str:  # some servers encode the object twice
             text = value
             value = loads(text)

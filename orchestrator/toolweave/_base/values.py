@@ -24,17 +24,19 @@ from .text import well_formed
 
 _Fallback = Callable[[Any], Any]
 _ANY = SchemaSerializer(core_schema.any_schema())
-_SIMPLE = frozenset({str, int, bool, type(None)})
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def dump_value(value: Any) -> tuple[str, tuple[Media, ...]]:
     """A tool's value as JSON text, and the media in it. Raises if it has no JSON form."""
-    if type(value) in _SIMPLE:
-        try:
-            return to_json(value).decode(), ()
-        except ValueError:  # a lone surrogate, which is mended below
-            pass
+    try:
+        # Most values hold only Python's basic types. `marshal` is the quickest way to know: it
+        # refuses all else, so no iterator is used up and no model's infinity is lost below.
+        if type(value) is not str:
+            marshal.dumps(value, 2)
+        return to_json(value, inf_nan_mode="strings").decode(), ()
+    except ValueError:
+        pass
     return value_json(value, _described)
 
 
@@ -62,7 +64,7 @@ def value_json(value: Any, describe: Callable[[Media], Any]) -> tuple[str, tuple
         except (ValueError, TypeError, RecursionError):
             raise error from None
     # A model writes its infinities by its own settings: as null by default, or bare.
-    if _may_hide_infinity(value, text):
+    if "null" in text or "NaN" in text or "Infinity" in text:
         with suppress(Exception):  # some values have no Python form, such as a set of models
             python = _ANY.to_python(value, by_alias=True, warnings=False, fallback=_mapping_only)
             exact = to_json(python, inf_nan_mode="strings")
@@ -74,22 +76,6 @@ def value_json(value: Any, describe: Callable[[Media], Any]) -> tuple[str, tuple
 
 def _mapping_only(unknown: Any) -> Any:
     return dict(unknown) if isinstance(unknown, Mapping) else None
-
-
-def _may_hide_infinity(value: Any, text: str) -> bool:
-    # Searching the text is the quicker test for a small value, and the slower for a large one.
-    if len(text) > 100_000 and _is_built_in(value):
-        return False
-    return ("null" in text or "NaN" in text or "Infinity" in text) and not _is_built_in(value)
-
-
-def _is_built_in(value: Any) -> bool:
-    """Whether `value` holds only Python's basic types. `marshal` finds that out fastest."""
-    try:
-        marshal.dumps(value, 2)
-    except ValueError:
-        return False
-    return True
 
 
 def _with_infinities(written: Any, exact: Any) -> Any:

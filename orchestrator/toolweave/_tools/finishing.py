@@ -21,7 +21,9 @@ MAX_ITEMS = 1_000_000
 _SEARCHED = 1000  # parts of a value, nearest the top, among which iterators are looked for
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple})
-_PLAIN = _SCALARS | _CONTAINERS
+PLAIN = _SCALARS | _CONTAINERS
+"""An async tool's value of one of these types needs no finishing."""
+
 _TURN = 0.005  # seconds for which reading an iterator may hold the event loop
 
 
@@ -33,7 +35,7 @@ def finishing(fn: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
 
     async def run_async(**arguments: Any) -> Any:
         value = await fn(**arguments)
-        return value if type(value) in _PLAIN else await finish_async(value)
+        return value if type(value) in PLAIN else await finish_async(value)
 
     return run_async if is_async else run
 
@@ -101,7 +103,7 @@ def _holds_iterator(value: Any) -> bool:
         kinds = set(map(type, parts))
         if kinds <= _SCALARS:
             return False
-        if any(issubclass(kind, Iterator) for kind in kinds - _PLAIN):
+        if any(issubclass(kind, Iterator) for kind in kinds - PLAIN):
             return True
         level, left = [one for one in parts if type(one) in _CONTAINERS], left - len(parts)
     return False

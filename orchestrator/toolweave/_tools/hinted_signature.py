@@ -78,6 +78,12 @@ class HintedSignature(Signature):
         if len(set(every)) < len(every):
             raise TypeError("an alias is also the name or the alias of another parameter")
 
+        # The names and then the types of a call that gives each parameter a plain value, in order.
+        plain = (
+            min(one.plain - {NoneType}, key=str, default=None) for one in self._parameters.values()
+        )
+        self._usual = (*self._parameters, *plain)
+
         adapters = {name: one.adapter for name, one in self._parameters.items()}
         self.schema = self._shown(adapters, descriptions)
         properties, self._root = fitting_schemas(adapters)
@@ -107,6 +113,8 @@ class HintedSignature(Signature):
         return normalize_schema(root | {"required": required}, drop_invalid=True)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if (*arguments, *map(type, arguments.values())) == self._usual:
+            return arguments.copy()
         if self._by_alias:
             arguments = self._renamed(arguments)
         valid = {}
