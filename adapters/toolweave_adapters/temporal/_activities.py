@@ -1,7 +1,7 @@
 """The core's `CallWorker` as Temporal's activities, with every result kept to a payload's size."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -15,10 +15,9 @@ from toolweave.lowlevel import (
     CallOutcome,
     CallWorker,
     CheckedCall,
-    PlannedCall,
-    as_spelled,
 )
 
+from . import _format1
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, MAX_VALUE, OVERSIZE
 from ._codec import fitting, pack, size_of, unpack
 from ._messages import ID_PREFIX, CheckInput, PlanInput
@@ -46,7 +45,7 @@ class Activities:
         plan = self._worker.plan(wanted.facts, [Call(*call) for call in wanted.calls])
         plan.approval_ttl = min(plan.approval_ttl, MAX_SECONDS)
         if wanted.version == 1:
-            _unfold(plan.calls)
+            _format1.unfold(plan.calls)
         if size_of(plan) > MAX_PAYLOAD:
             plan.calls = [
                 replace(one, claims=[], targets={}, preconditions=(), refusal=_UNPLANNABLE)
@@ -67,7 +66,7 @@ class Activities:
 
         answers = await self._worker.check(wanted.assignment, is_enough)
         if wanted.version == 1:
-            _unfold([one for whole in answers for one in (whole, *(whole.items or ()))])
+            _format1.unfold([one for whole in answers for one in (whole, *(whole.items or ()))])
         # One that is too large keeps its wide claims, as any call does that is not understood.
         refused = CheckedCall(None, OVERSIZE)
         bounded = (refused if size_of(one) > MAX_VALUE else one for one in answers)
@@ -110,12 +109,6 @@ class Activities:
         """Audit and trace the calls that the workflow answered by itself."""
         await self._worker.report(unpack(Assignment, packed))
         return pack(None)
-
-
-def _unfold(calls: Iterable[PlannedCall | CheckedCall]) -> None:
-    """A history of format 1 holds keys as they were spelled, which folded ones would not meet."""
-    for call in calls:
-        call.claims = [(as_spelled(key), mode) for key, mode in call.claims or ()]
 
 
 @asynccontextmanager

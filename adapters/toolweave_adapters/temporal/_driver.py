@@ -120,9 +120,9 @@ class Driver:
         binds, narrows = self._questions(later, amended)
         understood = await self._check(binds, narrows)
         # Every claim is put right before any step moves on, as a key may have changed altogether.
-        moved = any(one.step.claims != one.call.claims for one in narrows)
+        moved = any(one.step.claims != run.claims_of(one.call) for one in narrows)
         for one in (*binds, *narrows):
-            scheduler.narrow(one.step, one.call.claims, one.call.writes)
+            scheduler.narrow(one.step, run.claims_of(one.call), one.call.writes)
         for command, one in later:
             if command is Command.REKEY and moved:  # `covered` stops at a write, which may have too
                 scheduler.commands.append((command, one.step))

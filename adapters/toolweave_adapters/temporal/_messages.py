@@ -2,12 +2,8 @@
 
 Temporal stores these, under the same rules as the core's: an `alias` is a field's stored name, and
 a keyword-only field is absent from format 1. A change that an older worker would misread needs a
-new `VERSION`.
-
-| Format | Differs from the one before |
-|---|---|
-| 1 | |
-| 2 | The longest chain starts first. Keys are folded. One approval answers one item |
+new `VERSION`. So does a change to the order in which calls start; `_format1` shows how a batch is
+then kept on its own rules.
 """
 
 from dataclasses import KW_ONLY, dataclass, field

@@ -1,6 +1,7 @@
 """One run of a batch inside its workflow: the state that the driver's parts share, and its news."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from heapq import heappush
@@ -10,8 +11,9 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from toolweave import Error
-from toolweave.lowlevel import PAUSED, CallOutcome, News, Scheduler, Step
+from toolweave.lowlevel import PAUSED, CallOutcome, Claim, News, Scheduler, Step
 
+from . import _format1
 from ._codec import pack
 from ._messages import ProgressReport, RunInput
 from ._state import DurableBatch, DurableCall
@@ -84,10 +86,10 @@ class RunState:
         planned = call.planned
         sources = sorted(set(planned.targets.values())) if parent is None else []
         step = Step(
-            planned.order if call.item is None else planned.order + 1 + call.item,
+            call.order,
             planned.position,
             self.batch.input.calls[planned.position - 1][1],
-            call.claims,
+            self.claims_of(call),
             call.writes,
             [self.steps[position] for position in sources],
             [self.steps[position] for position in planned.preconditions],
@@ -98,6 +100,11 @@ class RunState:
             self.steps[planned.position] = step
         self.scheduled[step] = ScheduledCall(call, step, workflow.time())
         return self.scheduled[step]
+
+    def claims_of(self, call: DurableCall) -> Sequence[Claim]:
+        """The call's claims so far, as the scheduler is to have them."""
+        old = self.batch.input.version == 1
+        return _format1.as_ordered(call.claims, call.order) if old else call.claims
 
     def enqueue(self, one: ScheduledCall) -> None:
         """The call is to have an activity."""

@@ -53,6 +53,11 @@ class DurableCall:
     reported: Error | None = None
 
     @property
+    def order(self) -> int:
+        """Its step's."""
+        return self.planned.order + (0 if self.item is None else 1 + self.item)
+
+    @property
     def idempotent(self) -> bool:
         """Whether it is safe to run again."""
         return self.planned.idempotent or not self.writes

@@ -18,6 +18,7 @@ from temporalio.exceptions import ApplicationError
 from toolweave import Decision, Error
 from toolweave.lowlevel import CANCELLED, EXPIRED, News, identity_of, restore_caller
 
+from . import _format1
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, HistoryBudget
 from ._codec import fitting, pack, unpack
 from ._driver import Driver
@@ -111,13 +112,8 @@ class BatchWorkflow:
         for call in batch.asked.values():
             if call.decision is None and workflow.time() > (call.expires or 0):
                 call.decision = EXPIRED
-        if batch.input.version == 1:  # its history may hold one approval for several items
-            decisions = [
-                (asked, decision)
-                for place, decision in sorted(decisions, key=lambda pair: "." in pair[0])
-                for asked in batch.asked
-                if place in (asked, asked.partition(".")[0])
-            ]
+        if batch.input.version == 1:
+            decisions = _format1.by_item(decisions, batch.asked)
         # More items may have asked since `admit` let these through. They then stay pending.
         with suppress(ValueError):
             for place, decision in batch.standing(decisions, workflow.time()).items():

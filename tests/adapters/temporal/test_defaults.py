@@ -168,3 +168,15 @@ async def test_spellings_of_one_key_keep_their_order(serve):
         results = await durable.run(calls)
     assert log == ["Users", "users", " USERS"]
     assert results[2].waited["claims"] > 0 and results[3].waited["claims"] > 0
+
+
+async def test_a_batch_in_format_1_keeps_its_keys_as_spelled(serve, client, monkeypatch):
+    """Its history may hold such keys, and a folded one that came later would not meet them."""
+    monkeypatch.setattr("toolweave_adapters.temporal._connection.VERSION", 1)
+    change = tool(echo, name="change", reads=[], writes="table:{value}", confirm=False)
+    calls = [Call("", "change", {"value": value}) for value in ("Users", "{{call:1}}")]
+    async with serve([change]) as durable:
+        results = await durable.run(calls)
+    history = await client.get_workflow_handle(f"toolweave-{results.id}").fetch_history()
+    stored = b"".join(event.SerializeToString() for event in history.events)
+    assert stored.count(b'["table","Users"]') == 3 and b"users" not in stored

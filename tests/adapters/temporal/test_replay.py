@@ -1,31 +1,70 @@
-"""A history recorded earlier replays, with no server and no tools."""
+"""Histories recorded earlier replay, with no server and no tools.
+
+A name in histories/ starts with its format. Format 1 is that of release 0.1.0, and of history.json.
+"""
+
+import json
 
 import pytest
 from temporalio.client import WorkflowHistory
-from temporalio.worker import Replayer
+from temporalio.worker import (
+    Interceptor,
+    Replayer,
+    WorkflowInboundInterceptor,
+    WorkflowOutboundInterceptor,
+)
 from temporalio.workflow import NondeterminismError
 
-from adapters.temporal.record import HISTORY
+from adapters.temporal.record import HISTORIES, HISTORY
 from toolweave_adapters.temporal import BatchWorkflow
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def history():
-    return WorkflowHistory.from_json("recorded", HISTORY.read_text())
+def noting_inputs(inputs):
+    class Outbound(WorkflowOutboundInterceptor):
+        def start_activity(self, input):
+            inputs.append(input.args[0].payload)
+            return super().start_activity(input)
+
+    class Inbound(WorkflowInboundInterceptor):
+        def init(self, outbound):
+            super().init(Outbound(outbound))
+
+    class Noting(Interceptor):
+        def workflow_interceptor_class(self, input):
+            return Inbound
+
+    return Noting()
 
 
-async def test_the_recorded_history_replays(history):
+def without_times(payload):
+    assignment = json.loads(payload.data)
+    del assignment["subjects"][0]["waited"]
+    return assignment
+
+
+def attributes(history, kind):
+    return [getattr(event, kind) for event in history.events if event.HasField(kind)]
+
+
+@pytest.mark.parametrize("path", sorted(HISTORIES.iterdir()), ids=lambda one: one.name)
+async def test_a_history_replays_and_gives_each_activity_the_same_input(path):
+    """Temporal compares no inputs. But they decide which call runs, and the bytes counted."""
+    history, inputs = WorkflowHistory.from_json("recorded", path.read_text()), []
     assert history.events[-1].HasField("workflow_execution_completed_event_attributes")
-    replayed = await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
-    assert replayed.replay_failure is None
+    replayer = Replayer(workflows=[BatchWorkflow], interceptors=[noting_inputs(inputs)])
+    await replayer.replay_workflow(history)
+    scheduled = attributes(history, "activity_task_scheduled_event_attributes")
+    recorded = [one.input.payloads[0] for one in scheduled]
+    assert list(map(without_times, inputs)) == list(map(without_times, recorded))
 
 
-async def test_a_history_with_another_decision_does_not(history):
-    kind = "workflow_execution_signaled_event_attributes"
-    (signal,) = (getattr(event, kind) for event in history.events if event.HasField(kind))
-    (visit,) = signal.input.payloads
-    visit.data = visit.data.replace(b'"approved":false', b'"approved":true')
+async def test_a_history_does_not_replay_with_another_decision():
+    history = WorkflowHistory.from_json("recorded", HISTORY.read_text())
+    await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
+    (signal,) = attributes(history, "workflow_execution_signaled_event_attributes")
+    (run,) = signal.input.payloads
+    run.data = run.data.replace(b'"approved":false', b'"approved":true')
     with pytest.raises(NondeterminismError):
         await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
