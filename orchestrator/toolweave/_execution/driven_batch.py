@@ -116,7 +116,7 @@ class DrivenBatch(OpenBatch):
         """Add several calls together. A reference may name a later one of them by its id."""
         given: list[Any] = list(calls)
         run = self._accepting()
-        if run.driver is None and not any([isinstance(one, Supplied) for one in given]):
+        if run.driver is None and not any(isinstance(one, Supplied) for one in given):
             return super().submit_all(given)
         plain = [checked(one.call if isinstance(one, Supplied) else one) for one in given]
         first = len(run.calls)
