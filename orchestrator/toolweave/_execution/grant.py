@@ -89,7 +89,6 @@ class Grant:
         if not claims and not needs and self.remote is None:
             on_decided(None)
             return
-        self._on_decided = on_decided
         parent = None
         if self._above:
             parent = next((one.request for one in self._above if one.request), None)
@@ -106,8 +105,12 @@ class Grant:
             job.tool.latency,
             () if self.remote is None else self.remote[0],
         )
-        if notices := GATE.request(request, run.now()):
-            notify(notices)
+        notices = GATE.request(request, run.now())
+        if request.status == GRANTED and not notices:
+            on_decided(None)
+            return
+        self._on_decided = on_decided
+        notify(notices)
         if request.status == GRANTED:
             self._look()
 

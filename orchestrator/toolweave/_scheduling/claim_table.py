@@ -4,6 +4,9 @@ Holders queue in lanes, in their order. A claim enters a lane at its own key, an
 each key that covers it, so finding a conflict looks at a few lanes and never at other holders.
 A blocked holder waits on the lane, not on the holder ahead, and is woken once the lane holds
 nothing earlier: a thousand reads behind a thousand writes wake once each.
+
+Entering lanes costs more than all the rest of scheduling a call, and most calls conflict with
+nothing. So holders stay out of the lanes for as long as that is plain to see.
 """
 
 from bisect import bisect_left, insort
@@ -61,10 +64,54 @@ def conflict(these: Sequence[Claim], those: Iterable[Claim]) -> bool:
     return not set(lanes_entered(these)).isdisjoint(lanes_opposed(those))
 
 
+class _Apart:
+    """Holders that plainly cannot conflict: keys that start alike are of one length, so none covers
+    another, and no key is claimed twice unless it is only read."""
+
+    __slots__ = ("_lengths", "_readers", "claims")
+
+    def __init__(self) -> None:
+        self.claims: dict[int, Sequence[Claim]] = {}
+        self._lengths: dict[str, int] = {}
+        self._readers: dict[Key, int] = {}  # 0 for a key that is written
+
+    def add(self, order: int, claims: Sequence[Claim]) -> bool:
+        """Returns False if that is no longer plain. Only `claims` is of any use then."""
+        self.claims[order] = claims
+        readers = self._readers
+        for key, mode in claims:
+            if not key or self._lengths.setdefault(key[0], len(key)) != len(key):
+                return False
+            if key not in readers:
+                readers[key] = 1 if mode == READ else 0
+            elif mode == READ and readers[key]:
+                readers[key] += 1
+            else:
+                return False
+        return len(self._lengths) < 1000  # they are never taken out
+
+    def remove(self, order: int) -> None:
+        readers = self._readers
+        for key, _ in self.claims.pop(order):
+            if readers[key] > 1:
+                readers[key] -= 1
+            else:
+                del readers[key]
+
+
 class ClaimTable(Generic[T]):
     """Holders and their claims, each under a distinct integer that gives its order."""
 
-    __slots__ = ("_ahead", "_entered", "_exclusive", "_holders", "_lanes", "_unsorted", "_waiters")
+    __slots__ = (
+        "_ahead",
+        "_apart",
+        "_entered",
+        "_exclusive",
+        "_holders",
+        "_lanes",
+        "_unsorted",
+        "_waiters",
+    )
 
     def __init__(self) -> None:
         self._holders: dict[int, T] = {}
@@ -77,42 +124,46 @@ class ClaimTable(Generic[T]):
         # Reads cannot conflict with each other, nor a lone holder with itself, so they enter no
         # lane until that changes.
         self._unsorted: dict[int, Sequence[Claim]] = {}
+        # Those that are out of the lanes although some write. None while any is in the lanes.
+        self._apart: _Apart | None = None
 
     def __len__(self) -> int:
         return len(self._holders)
 
-    def add(self, order: int, holder: T, claims: Sequence[Claim]) -> bool:
-        """Returns False if nothing in the table can conflict with anything else in it."""
+    def add(
+        self, order: int, holder: T, claims: Sequence[Claim], unless_opposed: bool = False
+    ) -> bool:
+        """Returns whether it was added: `unless_opposed`, it is not if any holder conflicts."""
         self._holders[order] = holder
         for _, mode in claims:
             if mode != READ:
                 self._exclusive.add(order)
         if not self._exclusive or len(self._holders) == 1:
             self._unsorted[order] = claims
-            return False
+            return True
+        if not self._entered:
+            apart = self._apart = self._apart or _Apart()
+            plain = True
+            while plain and self._unsorted:
+                plain = apart.add(*self._unsorted.popitem())
+            if plain and apart.add(order, claims):
+                return True
+            apart.claims.pop(order, None)
         self._sort()
+        if unless_opposed and not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
+            del self._holders[order]
+            self._exclusive.discard(order)
+            return False
         self._enter(order, claims)
         return True
 
-    def add_unopposed(self, order: int, holder: T, claims: Sequence[Claim]) -> bool:
-        """Add the holder if nothing in the table conflicts with it. Returns whether it did."""
-        if self._holders:
-            for _, mode in claims:
-                if mode != READ or self._exclusive:
-                    self._sort()
-                    if not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
-                        return False
-                    break
-            else:  # reads among reads
-                self._holders[order], self._unsorted[order] = holder, claims
-                return True
-        self.add(order, holder, claims)
-        return True
-
     def _sort(self) -> None:
+        if self._apart is not None:
+            self._unsorted |= self._apart.claims
+            self._apart = None
         if self._unsorted:
-            for order, claims in self._unsorted.items():
-                self._enter(order, claims)
+            for order in sorted(self._unsorted):
+                self._enter(order, self._unsorted[order])
             self._unsorted.clear()
 
     def _enter(self, order: int, claims: Sequence[Claim]) -> None:
@@ -130,6 +181,9 @@ class ClaimTable(Generic[T]):
         if self._exclusive:
             self._exclusive.discard(order)
         if self._unsorted.pop(order, None) is not None:
+            return ()
+        if self._apart is not None:
+            self._apart.remove(order)
             return ()
         if self._ahead:
             self._ahead.pop(order, None)

@@ -100,15 +100,23 @@ class Gate:
         A request that is granted at once gets no notice: its owner looks at its `status`.
         """
         with self._lock:
-            if not self._granted and not self._waiting:
-                self._plain_scope = id(request.scope)
-            plain = id(request.scope) == self._plain_scope
-            request.scoped = request.claims if plain else _scoped(request)
+            request.scoped = request.claims
+            if id(request.scope) != self._plain_scope:
+                if self._granted or self._waiting:
+                    request.scoped = _scoped(request)
+                else:
+                    self._plain_scope = id(request.scope)
             if self._aside:
                 self._aside.pop(request, None)
+            request.arrival, request.since = next(self._count), now
+            if request.parent is None and not request.needs and not self._waiting:
+                # Most calls need only keys that nobody else wants. This halves their time here.
+                held = request.arrival - _HELD
+                if self._table.add(held, request, request.scoped, True):
+                    self._granted[request], request.order, request.status = None, held, GRANTED
+                    return ()
             if request.parent is not None:
                 request.find_ancestors()
-            request.arrival, request.since = next(self._count), now
             self._try(request, now)
             if request.status == WAITING:
                 self._end_orphans(now)
@@ -117,6 +125,12 @@ class Gate:
     def release(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """Give back what the request holds, or stop it waiting."""
         with self._lock:
+            only_keys = request.order and not request.needs and request.lapses_at == NEVER
+            if only_keys and not self._waiting and not self._stuck:  # as in `request`
+                self._table.remove(request.arrival - _HELD)
+                del self._granted[request]
+                request.order, request.status, request.ancestors = None, ENDED, ()
+                return ()
             self._end(request, now)
             return self._finish(now)
 
@@ -140,7 +154,8 @@ class Gate:
                     bucket.failures = 0 if healthy else bucket.failures + 1
                     tripped = bucket.failures >= (limit.breaker or NEVER)
                     bucket.open_until = now + limit.cooldown if tripped else -NEVER
-                    self._to_serve.append(bucket)
+                    if bucket.waiters:
+                        self._to_serve.append(bucket)
 
     def abandon(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """Its thread runs on, so those that it blocks are to give up after `STOP_GRACE`."""
@@ -240,7 +255,7 @@ class Gate:
             return
         if request.claims and not keeps:
             held = request.arrival - _HELD
-            if request.order is None and self._table.add_unopposed(held, request, request.scoped):
+            if request.order is None and self._table.add(held, request, request.scoped, True):
                 request.order = held
             elif not self._keys_admit(request, now):
                 return

@@ -1,11 +1,16 @@
 import random
 
+import pytest
+
 from toolweave._scheduling import claim_table
 from toolweave._scheduling.claim_table import ClaimTable, conflict
 
+NESTED = [(), ("a",), ("a", "1"), ("a", "2"), ("b",), ("b", "1")]
+MOSTLY_APART = [(), ("a",), ("c",), *((kind, str(n)) for kind in "ab" for n in range(6))]
 
-def test_a_waiter_goes_exactly_when_nothing_earlier_conflicts():
-    keys = [(), ("a",), ("a", "1"), ("a", "2"), ("b",), ("b", "1")]
+
+@pytest.mark.parametrize(("keys", "each"), [(NESTED, 3), (MOSTLY_APART, 1), (MOSTLY_APART[2:], 2)])
+def test_a_waiter_goes_exactly_when_nothing_earlier_conflicts(keys, each):
     for seed in range(300):
         rng, table, claims, waiting = random.Random(seed), ClaimTable(), {}, set()
         unused = rng.sample(range(12), 12)  # earlier holders may come late, as items of `[each]` do
@@ -13,8 +18,11 @@ def test_a_waiter_goes_exactly_when_nothing_earlier_conflicts():
             if unused and (not claims or rng.random() < 0.6):
                 to_ask = [order := unused.pop()]
                 modes = ["reads", "reads", "writes", "uses"]
-                claims[order] = [(key, rng.choice(modes)) for key in rng.sample(keys, 3)]
-                table.add(order, order, claims[order])
+                claims[order] = [(key, rng.choice(modes)) for key in rng.sample(keys, each)]
+                opposed = any(conflict(claims[o], claims[order]) for o in claims if o != order)
+                assert table.add(order, order, claims[order], unless_opposed=True) != opposed
+                if opposed:
+                    table.add(order, order, claims[order])
             else:
                 del claims[order := rng.choice(sorted(claims))]
                 waiting.discard(order)
