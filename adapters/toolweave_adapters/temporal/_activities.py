@@ -46,6 +46,7 @@ class Activities:
         plan.approval_ttl = min(plan.approval_ttl, MAX_SECONDS)
         if wanted.version == 1:
             _format1.unfold(plan.calls)
+            plan.calls = [replace(one, priority=0.0) for one in plan.calls]
         if size_of(plan) > MAX_PAYLOAD:
             plan.calls = [
                 replace(one, claims=[], targets={}, preconditions=(), refusal=_UNPLANNABLE)

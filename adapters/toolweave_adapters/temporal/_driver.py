@@ -25,7 +25,6 @@ from toolweave.lowlevel import (
     PlannedBatch,
     Step,
     place_of,
-    rank_by_chain,
 )
 
 from ._budget import FULL, MAX_PAYLOAD
@@ -97,8 +96,6 @@ class Driver:
             scheduler.add(step)
             if not step.sources:
                 scheduler.commands.append((Command.BIND, step))
-        if batch.input.version > 1:
-            rank_by_chain(scheduler.steps, lambda step: batch.calls[step.position].planned.latency)
 
     async def _carry_out(self) -> None:
         """Carry out the scheduler's commands, with one local activity for all that need one."""

@@ -95,6 +95,7 @@ class RunState:
             [self.steps[position] for position in planned.preconditions],
             parent,
             call.item,
+            chain=planned.priority,
         )
         if parent is None:
             self.steps[planned.position] = step

@@ -98,7 +98,7 @@ class PlannedCall:
         untrusted: The `untrusted` tools that its value would come from.
         secret: Its value may hold something sensitive.
         preconditions: The positions of the calls that must succeed before it may write.
-        latency: The seconds that it is expected to take, or 0 if nobody knows.
+        priority: It is stored, so that a change in how calls are ranked alters no replay.
     """
 
     position: int
@@ -113,7 +113,7 @@ class PlannedCall:
     secret: bool
     _: KW_ONLY
     preconditions: tuple[int, ...] = ()
-    latency: float = 0.0
+    priority: float = 0.0
 
 
 @dataclass(slots=True)

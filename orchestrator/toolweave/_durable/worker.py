@@ -21,6 +21,8 @@ from .._permissions.approval import CHANGED, EXPIRED, PAUSED, obtain_decision
 from .._planning.job import Job
 from .._planning.planner import Planner
 from .._scheduling.gate import STOP_GRACE
+from .._scheduling.priority import rank_by_chain
+from .._scheduling.scheduler import Step
 from .assigned_run import AssignedRun, options_of
 from .checking import CheckingRun, secrets_in
 from .messages import (
@@ -52,7 +54,8 @@ class CallWorker:
         config = self._engine.config
         jobs = Planner(config, options_of(facts, self._deps)).add(calls)
         asks = self._engine.approve is not None
-        return PlannedBatch(list(map(_planned, jobs)), secrets_in(jobs), asks, config.approval_ttl)
+        planned = list(map(_planned, jobs, _priorities(jobs)))
+        return PlannedBatch(planned, secrets_in(jobs), asks, config.approval_ttl)
 
     async def check(
         self, assignment: Assignment, is_enough: Callable[[CheckedCall], bool]
@@ -135,7 +138,17 @@ class CallWorker:
         await run.outcome()
 
 
-def _planned(job: Job) -> PlannedCall:
+def _priorities(jobs: Sequence[Job]) -> list[float]:
+    steps: dict[Job, Step] = {}
+    for job in jobs:
+        ahead = [steps[one] for one in (*job.sources, *job.preconditions)]
+        steps[job] = Step(job.order, job.position, job.name, job.claims, job.writes, ahead)
+    latencies = {step: job.tool.latency if job.tool else 0.0 for job, step in steps.items()}
+    rank_by_chain(steps.values(), latencies.__getitem__)
+    return [step.priority for step in steps.values()]
+
+
+def _planned(job: Job, priority: float) -> PlannedCall:
     tool, links = job.tool, job.links
     targets = (
         {} if links is None else {one.text: its.position for one, its in links.targets.items()}
@@ -152,7 +165,7 @@ def _planned(job: Job) -> PlannedCall:
         list(job.untrusted),
         job.holds_secret,
         preconditions=tuple(one.position for one in job.preconditions),
-        latency=0.0 if tool is None else tool.latency,
+        priority=priority,
     )
 
 
