@@ -16,6 +16,7 @@ from .._loop.threads import ThreadCall
 from .._permissions.approval import PAUSED, Paused
 from .._permissions.policy import request_for
 from .._scheduling.gate import STOP_GRACE
+from .._tools.finishing import PLAIN, finish_async
 from .._tools.tool import AnyTool
 from .call_state import CallState
 from .grant import Grant
@@ -144,7 +145,8 @@ class Attempt:
                         request = request_for(run.info, call)
                         value = await through(run.engine.middleware, request, call_tool)
                     elif tool.is_async:
-                        value = await tool.run(**arguments)
+                        given = await tool.run(**arguments)
+                        value = given if type(given) in PLAIN else await finish_async(given)
                     else:
                         value = await self._in_thread(arguments)
         except GeneratorExit:
@@ -221,7 +223,9 @@ class Attempt:
             self.run.attempt(self.call)
 
     def _call_tool(self, arguments: dict[str, Any]) -> Awaitable[Any]:
-        return self.tool.run(**arguments) if self.tool.is_async else self._in_thread(arguments)
+        if self.tool.is_async:
+            return finish_async(self.tool.run(**arguments))
+        return self._in_thread(arguments)
 
     async def _in_thread(self, arguments: dict[str, Any]) -> Any:
         tool = self.tool

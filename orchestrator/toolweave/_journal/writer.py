@@ -229,7 +229,8 @@ class JournalWriter:
 
     def _pause(self, calls: Sequence[CallRecord], driver: str | None) -> None:
         earlier = self.stored.pause
-        if not earlier or driver or len(calls) > len(earlier["calls"]):
+        # A resumed run has no `attachment` of its own. A repeat of an open batch may have grown.
+        if not earlier or (driver is None and len(calls) > len(earlier["calls"])):
             prompt = self._batch.secrets.scrub(self._auditor.prompt)
             self._entries["pause"] = pause_entry(calls, self._options, prompt, driver)
         if self.locked:
