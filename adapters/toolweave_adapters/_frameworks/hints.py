@@ -22,7 +22,7 @@ def with_options(function: F, options: ToolOptions) -> F:
 def options_of(function: Any) -> ToolOptions:
     """The options of a function that was handed to the framework, such as a toolweave `@tool`."""
     inner = inspect.unwrap(function, stop=lambda one: isinstance(one, Tool))
-    own: ToolOptions = getattr(function, _OPTIONS, {})
+    own: ToolOptions = getattr(function, _OPTIONS, ToolOptions())
     return inner.options if isinstance(inner, Tool) else own
 
 

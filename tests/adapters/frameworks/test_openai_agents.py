@@ -470,3 +470,34 @@ async def test_twin_agents_without_hooks_can_still_be_saved():
     ]
     result = await Runner.run(Agent("root", model=model, handoffs=handoffs), "Go.")
     assert result.to_state().to_json()["current_agent"]["name"] == "twin" and twins[0] == twins[1]
+
+
+@pytest.mark.parametrize("timeout", [None, 5])
+async def test_each_element_meets_the_guardrails(timeout):
+    def price() -> list:
+        return [5, 500, 7]
+
+    async def pay(context: RunContextWrapper[list], cents: int) -> None:
+        context.context.append(cents)
+
+    refusing = guarded(ToolGuardrailFunctionOutput.reject_content("Too much."))
+    tool = function_tool(pay, tool_input_guardrails=refusing.tool_input_guardrails, timeout=timeout)
+    calls = [("price", {}), ("pay", {"cents": "{{call:1[each]}}"})]
+    texts, paid = await run(agent_of(calls, price, tool))
+    assert paid == [5, 7] and "Too much." in texts[2]
+
+
+async def test_a_declared_timeout_stops_the_tool_and_no_other():
+    stopped = []
+
+    async def nap(seconds: float) -> str:
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            stopped.append(seconds)
+        return "rested"
+
+    calls = [("nap", {"seconds": 9}), ("nap", {"seconds": 0})]
+    declare = {"nap": {"reads": [], "uses": "bed", "timeout": 0.2, "retries": 0}}
+    texts, _ = await run(agent_of(calls, nap, declare=declare))
+    assert "timeout" in texts[1] and (texts[2], stopped) == ("rested", [9, 0])

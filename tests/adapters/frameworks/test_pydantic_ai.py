@@ -16,6 +16,7 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     Tool,
+    ToolApproved,
     ToolDefinition,
     ToolReturn,
     capture_run_messages,
@@ -335,3 +336,20 @@ async def test_tools_annotated_as_read_only_overlap_undeclared(caplog):
         "Go."
     )
     assert sorted(pydantic_texts(result).values()) == ["0", "1"] and not caplog.records
+
+
+async def test_the_policy_sees_the_arguments_that_a_person_put_in():
+    shared = Orchestrator(policy=lambda r: "deny" if r.arguments["cents"] > 100 else "allow")
+    agent, paid = (
+        Agent(
+            pydantic_model([("pay", {"cents": 1})]),
+            tools=[Tool(pay, requires_approval=True)],
+            output_type=[str, DeferredToolRequests],
+            capabilities=[Toolweave(orchestrator=shared)],
+        ),
+        [],
+    )
+    history = (await agent.run("Go.", deps=paid)).all_messages()
+    results = DeferredToolResults(approvals={"c1": ToolApproved(override_args={"cents": 500})})
+    result = await agent.run(message_history=history, deferred_tool_results=results, deps=paid)
+    assert paid == [] and "permission_denied" in pydantic_texts(result)[1]

@@ -24,11 +24,10 @@ from ..toolbox import Toolbox
 from . import callbacks
 from .intercept import StandsFor, Views, without_views
 from .run_view import CURRENT, TOOLBOX, RunView, toolbox_of
-from .steps import Step
+from .steps import Offered, Step
 from .tools import learn, returns_of_tool
 
-_OFFERED: weakref.WeakKeyDictionary[RunContextWrapper[Any], dict[str, FunctionTool]]
-_OFFERED = weakref.WeakKeyDictionary()
+_OFFERED: weakref.WeakKeyDictionary[RunContextWrapper[Any], Offered] = weakref.WeakKeyDictionary()
 
 
 class Weaving:
@@ -76,7 +75,7 @@ class Weaving:
         if not self._checked.issuperset(tools):
             self._check(agent, declared)
         Step.forget(run_context)
-        _OFFERED[run_context] = tools
+        _OFFERED[run_context] = {name: (tools[name], declared[name]) for name in tools}
         shown = tools.items() if toolbox.references else ()
         CURRENT.set(RunView(agent, {id(one): self._show(one, declared[n]) for n, one in shown}))
         return every

@@ -10,9 +10,13 @@ from agents.tool_context import ToolContext
 from toolweave import Call
 
 from ..calls import Status, TurnCall
+from ..declared import DeclaredTool
 from ..toolbox import Toolbox
 from ..turn import Turn
 from . import sdk
+
+Offered = Mapping[str, tuple[FunctionTool, DeclaredTool]]
+"""The function tools of one request to the model, by name."""
 
 _STEPS: weakref.WeakKeyDictionary[RunContextWrapper[Any], "Step"] = weakref.WeakKeyDictionary()
 _BY_ITEM: weakref.WeakValueDictionary[int, "Step"] = weakref.WeakValueDictionary()
@@ -30,15 +34,16 @@ class Step:
     def __init__(
         self,
         toolbox: Toolbox,
-        tools: Mapping[str, FunctionTool],
+        offered: Offered,
         context: RunContextWrapper[Any],
         response: ModelResponse,
     ) -> None:
-        self.tools = tools
+        self.tools = tools = {name: pair[0] for name, pair in offered.items()}
+        declared = {name: pair[1] for name, pair in offered.items()}
         # Holding the items keeps their ids from being reused.
         self._items = items = [one for one in response.output if one.type == "function_call"]
         written = [Call(one.call_id, _name_of(one), one.arguments) for one in items]
-        self.turn = turn = Turn(toolbox, written, context.context, in_place=True)
+        self.turn = turn = Turn(toolbox, written, context.context, tools=declared, in_place=True)
         self.asked: set[str] = set()
         self._calls: dict[str, TurnCall] = {}
         self._seen: set[TurnCall] = set()

@@ -48,6 +48,7 @@ class Step:
         self._toolbox, self._tools = toolbox, tools
         self._turn: Turn | None = None
         self._calls: dict[str, TurnCall] = {}
+        self._approved: dict[str, ToolCallPart] = {}
         self._group: dict[str, Status | None] = {}
 
     def owns(self, part: ToolCallPart) -> bool:
@@ -64,6 +65,8 @@ class Step:
         tool = self._tools.get(part.tool_name) or unknown_tool(part.tool_name)
         refers = self._toolbox.references and references_in(part.args, tool)
         id = part.tool_call_id
+        if ctx.tool_call_approved:
+            self._approved[id] = part  # the person may have given it other arguments
         if refers and not ctx.tool_call_approved:
             # Calls are validated one by one before any runs, so this one's turn comes later.
             self._group[id] = None
@@ -127,7 +130,8 @@ class Step:
 
     def _next_turn(self, ctx: RunContext[Any]) -> Turn:
         assert ctx.tool_manager is not None
-        written = [Call(id, part.tool_name, part.args) for id, part in self._parts.items()]
+        parts = self._parts | self._approved
+        written = [Call(id, part.tool_name, part.args) for id, part in parts.items()]
         # An approved call has had its references replaced by their values.
         references = not ctx.tool_call_approved
         turn = Turn(
