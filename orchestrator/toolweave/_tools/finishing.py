@@ -28,16 +28,16 @@ _TURN = 0.005  # seconds for which reading an iterator may hold the event loop
 
 
 def finishing(fn: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
-    """`fn`, giving finished values. A sync one gives an awaitable if the rest needs the loop."""
+    """A sync `fn` with `finish` applied, in the same thread.
+
+    An async one stays as it is. Its caller applies `finish_async`, which saves a coroutine for
+    each call that returns a `PLAIN` value.
+    """
 
     def run(**arguments: Any) -> Any:
         return finish(fn(**arguments))
 
-    async def run_async(**arguments: Any) -> Any:
-        value = await fn(**arguments)
-        return value if type(value) in PLAIN else await finish_async(value)
-
-    return run_async if is_async else run
+    return fn if is_async else run
 
 
 def finish(value: Any) -> Any:

@@ -51,8 +51,9 @@ class Tool(Generic[P, R]):
         parameters: The names that keys, limits and policies know the arguments by.
         signature: Validates arguments.
         run: Makes one attempt with validated arguments, and with a `Context` under the keyword
-            `signature.context` if that is set. It makes and tears down dependencies, and finishes
-            a returned iterator. If not `is_async`, it is for a thread, and may give an awaitable.
+            `signature.context` if that is set. It makes and tears down dependencies. If
+            `is_async`, its value is yet to pass `finish_async`. Otherwise it is for a thread, and
+            gives a finished value or an awaitable of one.
         declaration: Works out a call's claims.
         declared: Whether it says what it reads or writes.
         read_only: Whether every call is a read.

@@ -69,6 +69,14 @@ def test_whatever_is_lazy_is_finished(fn):
     assert result_of(fn).value == [1]
 
 
+def test_middleware_sees_the_finished_value():
+    async def count(request, call_next):
+        return len(await call_next())
+
+    orchestrator = Orchestrator([tool(returns_pages, reads=[])], middleware=[count])
+    assert orchestrator.run_sync(calls("returns_pages"))[0].value == 1
+
+
 def test_the_timeout_covers_it():
     async def slow_iterator():
         return map(time.sleep, itertools.repeat(0.01))
