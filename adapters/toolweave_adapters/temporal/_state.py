@@ -154,8 +154,7 @@ class DurableBatch:
         """The call as a worker is to get it, without what only the workflow needs."""
         planned, checked = call.planned, call.checked
         if checked is not None:
-            shown = checked.shown if checked.pinned else ""
-            checked = replace(checked, claims=None, secrets=[], shown=shown, masked=None)
+            checked = replace(checked, claims=None, secrets=[], shown="", masked=None)
         return AssignedCall(
             planned.position,
             call.item,

@@ -84,12 +84,14 @@ class AssignedRun(Run):
         """Show the request as a journal would, so that the rules of `resume` apply to it."""
         # The engine has the clock, and answers a request that expires.
         request = {"arguments": checked.digest, "expires": math.inf, "reason": checked.reason}
-        if checked.pinned:
-            request["shown"] = json.loads(checked.shown)
+        if checked.pinned is not None:
+            given, names = call.job.given, call.job.arguments or ()
+            as_given = {name: given[name] for name in names if name in given}
+            request["shown"] = as_given | checked.pinned
         if not self.keyed:
             self.keyed, self.writer.stored = True, StoredBatch({})
         entries = self.writer.stored.entries
-        entries[f"request:{call.place}"] = json.dumps(request)
+        entries[f"request:{call.place}"] = json.dumps(request, default=str)
         if decision is not None:
             entries[f"decision:{call.place}"] = write_decision(decision)
 

@@ -40,14 +40,22 @@ class CheckingRun(AssignedRun):
             return
         checked.error = call.step.error
         if checked.error is None and call.reason:
-            checked.reason = self.info.secrets.scrub(call.reason)
-            checked.digest, checked.pinned = arguments_digest(job), True
-            shown = shown_arguments(job)
-            checked.shown = json.dumps(shown, ensure_ascii=False, default=str)
-            if self.engine.config.has_secrets:
-                masked = self.info.secrets.masked(job)
-                checked.masked = json.dumps(masked, ensure_ascii=False)
-                checked.hidden = [name for name in shown if shown[name] != masked.get(name)]
+            self._describe_request(call, checked)
+
+    def _describe_request(self, call: CallState, checked: CheckedCall) -> None:
+        job, secrets = call.job, self.info.secrets
+        checked.reason, checked.digest = secrets.scrub(call.reason), arguments_digest(job)
+        checked.shown = json.dumps(shown_arguments(job), ensure_ascii=False, default=str)
+        shown = json.loads(checked.shown)
+        checked.pinned = {
+            name: value
+            for name, value in shown.items()
+            if name not in job.given or job.given[name] != value
+        }
+        if self.engine.config.has_secrets:
+            masked = secrets.masked(job)
+            checked.hidden = [name for name in shown if shown[name] != masked.get(name)]
+            checked.masked = json.dumps(masked, ensure_ascii=False) if checked.hidden else None
 
     def claims(self, assigned: AssignedCall) -> CheckedCall:
         """What the call touches, going by the values and the decision that it has so far."""

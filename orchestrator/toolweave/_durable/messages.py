@@ -170,8 +170,9 @@ class CheckedCall:
         digest: What the approval is tied to.
         items: One for each element, if it is an `[each]` call.
         hidden: The parameters that hold secrets. Release 0.1.0 has only this to mask by.
-        masked: `shown` with its secrets masked, if it may have any.
-        pinned: The call is to run with the values in `shown`, whatever validation makes next time.
+        masked: `shown` with its secrets masked, if it has any.
+        pinned: The values in `shown` that validation made. The call is to run with these,
+            whatever validation makes next time.
         writes: Whether it writes, if its arguments decide that.
     """
 
@@ -188,7 +189,7 @@ class CheckedCall:
     hidden: list[str] = field(default_factory=list)
     _: KW_ONLY
     masked: str | None = None
-    pinned: bool = False
+    pinned: dict[str, Any] | None = None
     writes: bool | None = None
 
 

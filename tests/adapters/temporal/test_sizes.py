@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from support.serial_cases import outcomes
-from toolweave import Call, Media, tool
+from toolweave import Call, Decision, Media, tool
 
 pytestmark = pytest.mark.anyio
 
@@ -57,6 +57,16 @@ async def test_a_value_past_the_limit_fails_only_its_call_and_those_that_use_it(
     assert "the limit is 1,000,000" in results[0].error.message
     assert "it took effect" in results[3].error.suggestion
     assert results[5].value == len(results[4].value["text"]) == 900_000
+
+
+async def test_large_arguments_can_be_approved(serve):
+    async with serve([tool(measure, confirm=True)]) as durable:
+        paused = await durable.run([Call("", "measure", {"text": "x" * 900_000})])
+        with pytest.raises(ValueError, match="the decisions take"):
+            await durable.resume(
+                paused.id, {1: Decision(True, arguments={"text": "x" * 2_000_000})}
+            )
+        assert outcomes(await durable.resume(paused.id, {1: True})) == [900_000]
 
 
 async def test_a_batch_past_the_limit_is_refused_whole(serve):
