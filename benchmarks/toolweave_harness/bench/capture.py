@@ -32,6 +32,7 @@ UNKNOWN = "(unknown)"
 """Stands for a name that is no tool's. The model wrote it, so it may hold anything."""
 
 _LONGEST_ARGUMENT = 200
+_MOST_SOURCES = 100
 _ROUNDING = 1e-9
 _NOISE = 0.002
 """A shorter gap is the event loop's lag, and no sign of a stream."""
@@ -231,17 +232,24 @@ def _arrival(result: Result) -> float:
 
 
 def _note_script(batch: Batch, calls: list[CallRecord]) -> None:
-    """A script has no references. Each call is taken to follow from the last result before it.
+    """A script has no references, so a call is taken to follow from what had ended before it.
 
-    A failed call is nobody's source, since a replay would skip what follows from it.
+    A read follows from the last of those, and a write from all that no earlier write stands for. A
+    failed call is nobody's source, since a replay would skip what follows from it.
     """
     ends: list[tuple[float, int]] = []
+    # For each write, how many of `ends` it followed from.
+    covers: dict[int, int] = {}
     for index, (step, call) in enumerate(zip(batch.steps, calls, strict=True)):
         assert call.result is not None
-        if before := bisect_right(ends, (_arrival(call.result) + _ROUNDING, index)):
-            step.sources = tuple(sorted({*step.sources, ends[before - 1][1]}))
+        before = bisect_right(ends, (_arrival(call.result) + _ROUNDING, index))
+        first = max(0, before - (_MOST_SOURCES if call.job.writes else 1))
+        first = max([first, *(covers.get(source, 0) for _, source in ends[first:before])])
+        step.sources = tuple(sorted({*step.sources, *(one for _, one in ends[first:before])}))
         if call.result.ok:
             insort(ends, (call.result.ended, index))
+        if call.job.writes:
+            covers[index] = before
 
 
 def _note_stream(batch: Batch, calls: list[CallRecord], seconds: float) -> None:
