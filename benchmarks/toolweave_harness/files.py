@@ -73,8 +73,12 @@ def read_json(file: str | Path) -> Any:
 
 def read_json_lines(file: str | Path) -> Iterator[Record]:
     """The JSON value on each line of a file. Blank lines are passed over."""
+    return json_lines(read_text(file), file)
+
+
+def json_lines(whole: str, file: str | Path) -> Iterator[Record]:
     # Not splitlines(): JSON strings may hold U+2028 and the other characters it splits on.
-    for line, text in enumerate(read_text(file).split("\n"), 1):
+    for line, text in enumerate(whole.split("\n"), 1):
         if text.strip() in ("[", "{"):
             cause = "expected JSON Lines, one whole value on each line (`jq -c` writes that)"
             raise InputError(cause, file=file, line=line)

@@ -1,6 +1,8 @@
 """A model's turn that was saved to a file, for `plan`, `run` and `bench`."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
@@ -9,7 +11,7 @@ from toolweave import Call, Orchestrator
 from toolweave_adapters import Adapter, OpenAIChat, ProviderError
 from toolweave_adapters._providers.detect import detect
 
-from .files import InputError, Record, read_json
+from .files import InputError, Record, decode, json_lines, read_json, read_text
 
 _EXPECTED = 'a response, an assistant message, or a list like [{"name": ..., "arguments": {...}}]'
 
@@ -39,6 +41,16 @@ class SavedTurn:
 
 def read_turn(file: str) -> SavedTurn:
     return as_turn(read_json(file), file)
+
+
+def read_turns(file: str | Path) -> list[SavedTurn]:
+    """The one turn that `read_turn` would give, or one on each line."""
+    text = read_text(file)
+    try:
+        json.loads(text.strip().partition("\n")[0] or "[]")
+    except (ValueError, RecursionError):  # the first line is no whole value
+        return [as_turn(decode(text, file, None), str(file))]
+    return [as_turn(one.value, f"{file}, line {one.line}") for one in json_lines(text, file)]
 
 
 def as_turn(saved: Any, where: str) -> SavedTurn:

@@ -18,7 +18,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
-from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict
+from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict, shorten
 
 from ._functions import Function
 from ._limits import Stopped
@@ -27,6 +27,7 @@ from ._steps import VALUE, Question, Reply
 
 LINE = "toolweave.script.line"
 UNUSED = "toolweave.script.unused"
+_LONGEST_FAILED_VALUE = 10_000
 
 
 class Step:
@@ -289,10 +290,11 @@ def position_in(key: object) -> int | None:
 def reply_of(result: Result) -> Reply:
     if result.error is None:
         return Reply(VALUE, result.json)
+    # A tool with `failed=` has a value even so, such as the output of a command.
+    value = None if result.json == "null" else shorten(result.json, _LONGEST_FAILED_VALUE)
+    message = " ".join(filter(None, (result.error.message, result.error.suggestion, value)))
     # Monty has no exception classes of the host's, so `ToolError` is a name for this one.
-    return Reply(
-        "RuntimeError", " ".join(filter(None, (result.error.message, result.error.suggestion)))
-    )
+    return Reply("RuntimeError", message)
 
 
 def _diverged(step: Step) -> Stopped:

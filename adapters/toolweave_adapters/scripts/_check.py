@@ -52,7 +52,7 @@ def check_names(
 def check_generators(program: Program, analysis: Analysis) -> None:
     """Refuse a generator that writes, unless `desugar` saw how far it is run."""
     for node in program.nodes:
-        if isinstance(node, ast.GeneratorExp) and analysis.of(node).writes:
+        if isinstance(node, ast.GeneratorExp) and analysis.of(node).all_writes:
             raise Stopped(
                 "invalid_script",
                 "Generator expressions are not lazy here, so this one would make all its writes.",

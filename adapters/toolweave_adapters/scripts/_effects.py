@@ -20,6 +20,7 @@ CHANGING_METHODS = frozenset(
 )
 # They run other code, change their arguments, or mark a time before which nothing may be read.
 _OPAQUE = frozenset({"eval", "exec", "setattr", "sleep", "shuffle", "insort"})
+_SCOPES = (ast.Lambda, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 _NEW_CONTAINERS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 
 
@@ -31,7 +32,8 @@ class Effects:
     updated: The variables that it may apply `+=` or the like to.
     changed: The variables whose values it may change in place.
     changes_anything: It may change, in place, any part of what it reads.
-    writes: The tools that it may call, other than those that always only read.
+    writes: The tools that it may call with any arguments, other than those that only read.
+    write_calls: Its other calls of such tools, whose arguments are in its own scope.
     calls_tools: It may call any tool at all.
     calls_unknown: It may call a function whose text is not at hand.
     jumps: Which of "continue", "break" and "return" may leave it.
@@ -44,6 +46,7 @@ class Effects:
     changed: set[str] = field(default_factory=set)
     changes_anything: bool = False
     writes: set[str] = field(default_factory=set)
+    write_calls: set[ast.Call] = field(default_factory=set)
     calls_tools: bool = False
     calls_unknown: bool = False
     jumps: set[str] = field(default_factory=set)
@@ -58,11 +61,16 @@ class Effects:
         self.changed |= other.changed
         self.aliases |= other.aliases
         self.writes |= other.writes
+        self.write_calls |= other.write_calls
         self.jumps |= other.jumps
         self.changes_anything |= other.changes_anything
         self.calls_tools |= other.calls_tools
         self.calls_unknown |= other.calls_unknown
         self.opaque |= other.opaque
+
+    @property
+    def all_writes(self) -> set[str]:
+        return self.writes | {ast.unparse(call.func) for call in self.write_calls}
 
     @property
     def changes_others(self) -> bool:
@@ -80,6 +88,7 @@ class Analysis:
 
     Attributes:
         tools: The tools whose names the script never binds to anything else.
+        writes: The names of those that do not always only read.
     """
 
     def __init__(
@@ -94,6 +103,7 @@ class Analysis:
         imports = Counter(names_bound_by(n)[0] for n in nodes if isinstance(n, ast.alias))
         self.methods = methods
         self.tools = {n: f for n, f in functions.items() if n not in bindings and n not in earlier}
+        self.writes = {name for name, one in self.tools.items() if not one.always_reads}
         self._helpers = {
             node.name: node
             for node in nodes
@@ -113,6 +123,12 @@ class Analysis:
                 found = self._found[node] = self._find(node)
             total.add(found)
         return total
+
+    def may_write_inside(self, calls: Iterable[ast.Call]) -> bool:
+        """Whether any of these calls is of a function of the script's own that may write."""
+        functions = (call.func for call in calls if ast.unparse(call.func) not in self.tools)
+        effects = self.of(*(ast.Call(function, [], []) for function in functions))
+        return bool(effects.all_writes) or effects.calls_unknown
 
     def _find(self, node: ast.AST) -> Effects:
         match node:
@@ -135,7 +151,13 @@ class Analysis:
                 return effects
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 return Effects(assigned={node.name})
+            case ast.Call(ast.Name(name), args, keywords) if name in self.writes:
+                effects = self.of(*args, *keywords)
+                effects.add(Effects(write_calls={node}, calls_tools=True))
+                return effects
         effects = self.of(*ast.iter_child_nodes(node))
+        if isinstance(node, _SCOPES):
+            effects.writes, effects.write_calls = effects.all_writes, set()
         match node:
             case ast.Continue() | ast.Break() | ast.Return():
                 effects.jumps.add(type(node).__name__.lower())
@@ -162,8 +184,7 @@ class Analysis:
     def _mention(self, name: str) -> Effects:
         """A function that is mentioned may be called, by whatever it is handed to."""
         if name in self.tools:
-            writes = set() if self.tools[name].always_reads else {name}
-            return Effects(writes=writes, calls_tools=True)
+            return Effects(writes={name} & self.writes, calls_tools=True)
         if name in self._helpers:
             return self._helper(name)
         return Effects(read={name} & self._variables)
@@ -179,7 +200,7 @@ class Analysis:
             changes_outside = inner.changes_others or bool(inner.changed - made_here)
             self._of_helper[name] = Effects(
                 read=inner.read - inner.assigned - parameters,
-                writes=inner.writes,
+                writes=inner.all_writes,
                 calls_tools=inner.calls_tools,
                 calls_unknown=inner.calls_unknown,
                 changes_anything=bool(inner.updated & parameters),

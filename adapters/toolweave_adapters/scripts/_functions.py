@@ -2,6 +2,7 @@
 
 import builtins
 import keyword
+import math
 import re
 import zlib
 from collections import Counter
@@ -110,6 +111,8 @@ class JsonForm:
             self._left -= value.bit_length() // 3 if value.bit_length() < 14_000 else self._left + 1
         if self._left < 0 or depth > _DEEPEST:
             raise OverflowError("too large or too deeply nested")
+        if self._lenient and kind is float and not math.isfinite(value):
+            return str(value)
         if kind is str or kind in _SCALARS:
             return value
         depth += 1

@@ -24,6 +24,7 @@ from ._program import BEGIN, NOWHERE, Program, Site
 from ._steps import OS_FUNCTIONS, Question, Reply, answer
 from ._workers import Worker
 
+_MOST_REFUSALS = 1000
 PRELUDE = f"import {HELPERS}\nasyncio = {HELPERS}\nToolError = RuntimeError"
 LOOKUP = "look up"
 """The question whether a name that the script has not defined is a host function."""
@@ -79,7 +80,7 @@ async def interpret(
 async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, host: Host) -> Any:
     file = first.position.filename
     futures: deque[tuple[int, int]] = deque()  # Monty's id and our number, oldest first
-    number = -1
+    number, refused = -1, 0
     at = await worker.step(first.resume, {"return_value": None})
     while not isinstance(at, MontyComplete):
         if isinstance(at, FunctionSnapshot):
@@ -89,6 +90,8 @@ async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, h
             elif name in OS_FUNCTIONS:
                 question = Question.to_system(name, args)
             else:
+                if (refused := refused + 1) > _MOST_REFUSALS:
+                    raise Stopped("too_large", "A script has no files and no environment.")
                 at = await worker.step(at.resume_not_handled)
                 continue
             number += 1

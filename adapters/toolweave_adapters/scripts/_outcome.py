@@ -62,6 +62,9 @@ class Outcome:
         """
         result = Result(call_id, RUN_SCRIPT, position, attempts=1, timestamp=time.time())
         result.untrusted = self.untrusted
+        result.note = (
+            " ".join(f"{one.name}: {one.note}" for one in self.results if one.note) or None
+        )
         result.media = tuple(media for one in self.results for media in one.media)
         if self.ok:
             parts = {"output": self.output or None, "value": self.value, "answer": self.answer}

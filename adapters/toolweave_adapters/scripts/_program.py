@@ -3,10 +3,11 @@
 import ast
 import sys
 import textwrap
+import threading
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ._limits import Stopped
 BEGIN = "_tw_begin"
 """Called first by every program, which tells the host what Monty has named this script's file."""
 
+_SWAPPING_FILTERS = threading.Lock()
 _STARTERS = ("gather", "create_task", "ensure_future")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -48,15 +50,17 @@ class Program:
         try:
             self.tree = desugar(parse(code))
             self.text = f"{BEGIN}()\n{ast.unparse(self.tree)}"
-            self._generated = parse(self.text)
+            generated = parse(self.text)
         except SyntaxError as error:
             raise Stopped(
                 "invalid_script", f"SyntaxError: {error.msg}", line=error.lineno
             ) from None
-        except (ValueError, RecursionError, MemoryError) as error:
-            cause = error if isinstance(error, ValueError) else "the script is too deeply nested"
-            raise Stopped("invalid_script", f"SyntaxError: {cause}") from None
+        except ValueError as error:
+            raise Stopped("invalid_script", f"SyntaxError: {error}") from None
+        except MemoryError:  # how the parser says that its own stack is full
+            raise RecursionError from None
         self.nodes = list(ast.walk(self.tree))
+        self._places = self._find_places(generated)
         self._sites: dict[tuple[int, int], Site] = {}
 
     @cached_property
@@ -148,10 +152,9 @@ class Program:
     def _line_starts(self) -> list[int]:
         return [0, *accumulate(map(len, self._lines))]
 
-    @cached_property
-    def _places(self) -> list[tuple[int, int, ast.expr | ast.stmt]]:
+    def _find_places(self, parsed: ast.Module) -> list[tuple[int, int, ast.expr | ast.stmt]]:
         """The start and end in `text` of each node of `tree`, by start."""
-        generated = ast.walk(ast.Module(self._generated.body[1:], []))
+        generated = ast.walk(ast.Module(parsed.body[1:], []))
         starts = self._line_starts
         places = [
             (
@@ -187,7 +190,12 @@ def parse(code: str) -> ast.Module:
             lines[filled[-1]] = ""
     elif filled and not code.split("\n")[filled[0]][0].isspace():
         lines = [code]  # `dedent` also empties blank lines inside strings
-    with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+    # Python warns of escapes such as "\d". The filters are the process's, so they are left alone
+    # where they can be, and never swapped by two threads at once.
+    with ExitStack() as stack:
+        if "\\" in code:
+            stack.enter_context(_SWAPPING_FILTERS)
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
         try:
             return ast.parse("\n".join(lines))
         except SyntaxError:

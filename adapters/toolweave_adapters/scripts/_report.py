@@ -19,8 +19,8 @@ def error_of_failure(failure: Failure, calls: Calls) -> Error:
     where = f"Error on line {failure.line}: " if failure.line else ""
     for step in reversed(calls.steps):
         if step.result and step.result.error and step.reply == (failure.kind, failure.message):
-            error = step.result.error
-            return replace(error, message=f"{where}{step.question.name} failed: {error.message}")
+            message = f"{where}{step.question.name} failed: {failure.message}"
+            return replace(step.result.error, message=message, suggestion=None)
     return Error("script_error", f"{where}{failure.kind}: {failure.message}".removesuffix(": "))
 
 

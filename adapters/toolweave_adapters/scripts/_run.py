@@ -32,7 +32,7 @@ from ._program import Program
 from ._scout.scout import Scout, analyse
 from ._state import Script, State, VariablesLost
 from ._steps import NONE
-from ._workers import Worker, Workers
+from ._workers import Worker, Workers, off_loop_if_long
 
 
 @dataclass(slots=True)
@@ -199,8 +199,13 @@ class ScriptRun:
         return code
 
     async def _execute(self, code: str) -> None:
-        program, base, calls = Program(code), self._base, self._host.calls
-        await self._check(program)
+        base, calls = self._base, self._host.calls
+        try:
+            program, probes = await off_loop_if_long(code, partial(self._prepare, code))
+        except RecursionError:
+            raise Stopped("invalid_script", "The script is too deeply nested.") from None
+        if probes:
+            await self._workers.run(partial(run_probes, probes), self._monty_limits)
         if self._options.get("key") is not None and program.used & base.names:
             self._remember_state()
         self._host.scout.follow(program, base)
@@ -214,18 +219,16 @@ class ScriptRun:
             self._session.state = base.after(self._batch.id, script, program, image, failed)
         self._conclude(ending)
 
-    async def _check(self, program: Program) -> None:
+    def _prepare(self, code: str) -> tuple[Program, dict[str, int]]:
+        """The program, and what is left to ask Monty before it runs."""
+        program = Program(code)
         defined = self._base.names | PREDEFINED | ({FINAL_ANSWER} if self._final_answer else set())
         check_names(program, self._functions, defined)
         if program.gathered or any(isinstance(node, ast.GeneratorExp) for node in program.nodes):
             analysis = analyse(program, self._base, self._functions)[1]
             check_generators(program, analysis)
-            started = (call.func for call in program.gathered)
-            helpers = [one for one in started if ast.unparse(one) not in analysis.tools]
-            effects = analysis.of(*(ast.Call(one, [], []) for one in helpers))
-            self._host.interleaves_reads = not effects.writes and not effects.calls_unknown
-        if probes := open_probes(program, defined):
-            await self._workers.run(partial(run_probes, probes), self._monty_limits)
+            self._host.interleaves_reads = not analysis.may_write_inside(program.gathered)
+        return program, open_probes(program, defined)
 
     async def _interpret(self, program: Program, worker: Worker) -> tuple[Ending, bytes | None]:
         """Also gives the image of the variables, if the session is to keep them."""

@@ -87,7 +87,10 @@ def answer(reply: Reply, name: str = "", args: Sequence[Any] = ()) -> ExternalSe
     """A reply as Monty takes it. `name` and `args` are those of the function that was called."""
     if reply.kind != VALUE:
         return {"exc_type": reply.kind, "message": reply.text}  # type: ignore[typeddict-item]
-    value = from_json(reply.text, cache_strings=False)
+    try:
+        value = from_json(reply.text, cache_strings=False)
+    except ValueError as error:
+        return {"exc_type": "ValueError", "message": f"the value cannot be read: {error}"}
     if name in OS_FUNCTIONS:
         if name == SEED:
             value = hashlib.shake_128(value.encode()).digest(min(args[0], 1 << 20))

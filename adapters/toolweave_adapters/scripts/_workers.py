@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
+import anyio.to_thread
 from pydantic_monty import (
     NOT_HANDLED,
     Monty,
@@ -39,6 +40,7 @@ _LONGEST_QUICK_STEP = 0.04
 # Once its steps have held the loop for longer than this in all, a quick worker gets a thread too.
 _LOOP_SECONDS, _LOOP_SECONDS_PER_STEP = 0.1, 0.0005
 _YIELD_AFTER = 0.002
+_LONGEST_CODE_ON_LOOP = 4000
 # The host answers these, so that it can give the same answers again.
 _OS_POLICY: OSPolicy = {"datetime": "call_host", "sleep": "call_host", "random_start": "call_host"}
 
@@ -184,6 +186,13 @@ class Workers(ExitStack):
             yield worker
         finally:
             worker._close()
+
+
+async def off_loop_if_long(code: str, work: Callable[[], T]) -> T:
+    """Do `work`, which takes time in proportion to the length of `code`."""
+    if len(code) < _LONGEST_CODE_ON_LOOP:
+        return work()
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 @cache

@@ -1,7 +1,6 @@
 """What `toolweave bench` can run, and how each kind is read."""
 
 import asyncio
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from toolweave import Orchestrator
 from toolweave.lowlevel import engine_of, listing
 from toolweave_harness.files import InputError, read_json_lines, read_text
 from toolweave_harness.importers import ImportedPlan, read_plans, stand_ins
-from toolweave_harness.saved_turn import SavedTurn, as_turn, read_turn
+from toolweave_harness.saved_turn import read_turns
 
 from .capture import Capture
 from .clock import VirtualLoop
@@ -126,7 +125,7 @@ async def _outline(plan: ImportedPlan) -> list[Batch]:
 
 
 def _own(file: Path, setup: Setup, count: int | None, latency: float) -> Workload:
-    batches = [turn.calls(setup.host) for turn in _turns(file)][:count]
+    batches = [turn.calls(setup.host) for turn in read_turns(file)][:count]
     if not batches:
         raise InputError("holds no batches", file=file)
     called = {call.name for batch in batches for call in batch}
@@ -136,13 +135,3 @@ def _own(file: Path, setup: Setup, count: int | None, latency: float) -> Workloa
     return Workload(
         name=file.name, kind="tools", own=lambda: Own(setup, batches, latency), stood_in=stood_in
     )
-
-
-def _turns(file: Path) -> list[SavedTurn]:
-    """The one turn that `toolweave run` would take, or one on each line."""
-    text = read_text(file).strip()
-    try:
-        json.loads(text.partition("\n")[0] or "[]")
-    except (ValueError, RecursionError):  # the first line is no whole value
-        return [read_turn(str(file))]
-    return [as_turn(one.value, f"{file}, line {one.line}") for one in read_json_lines(file)]

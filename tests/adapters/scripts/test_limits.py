@@ -53,6 +53,7 @@ async def no_process_is_left(anyio_backend):
         ("while True:\n  try: get(1)\n  except BaseException: pass", {"calls": 50}, "50 calls"),
         ("while True: print('a' * 99)", {"output": 1000}, "1,000 characters"),
         ("import time\nwhile True: time.time()", {"calls": 50}, "clock"),
+        ("while True:\n  try: open('a')\n  except OSError: pass", {}, "no files"),
         ("import time\ntime.sleep(999)", {}, "sleep"),
     ],
 )

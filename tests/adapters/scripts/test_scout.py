@@ -55,7 +55,13 @@ SHAPES = {
         1,
     ),
     "reads past writes of other keys": ("for i in range(5): put(i, get(i) + 1)", 6),
-    "many": ("sum(get(i) for i in range(900))", 1),
+    "reads past writes that may come": ("for i in range(9):\n  if get(i) > 20: put(i, 0)", 3),
+    "the same by an item": (
+        "for o in [{'id': i} for i in range(9)]:\n  if get(o['id']) < 20: continue\n"
+        "  put(key=o['id'], value=0)",
+        3,
+    ),
+    "many": ("sum(get(i) for i in range(300))", 1),
 }
 
 

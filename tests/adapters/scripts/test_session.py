@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from support.script_world import World
-from toolweave import Media, Orchestrator, tool
+from toolweave import Decision, Media, Orchestrator, tool
 from toolweave_adapters.scripts import Session
 
 
@@ -109,6 +109,7 @@ def test_a_tool_left_out_by_only_is_found_before_any_write(run, world):
         ("[get(id) for id in [id for id, type in [(1, 2)]]]", [4]),
         ("d = {'a': 1, 'B': 2}\n[max(d, key=d.get), *sorted(d, key=str.lower)]", ["B", "a", "B"]),
         ("g = (i for i in [1, 2])\n[next(g), next(zip([3], [4])), *g]", [1, [3, 4], 2]),
+        ("[float('inf')]", ["inf"]),
         ("max(1, 2, key=get)", 2),
         ("raise SystemExit", None),
         ("if __name__ == '__main__': x = 1\nx", 1),
@@ -153,6 +154,18 @@ def test_names_that_python_cannot_spell():
         ["git.log-all", {"X-Id": 1, "from": 2}],
         ["open", {"from": 3, "X-Id": 4}],
     ]
+
+
+def test_the_value_of_a_call_that_counts_as_failed_is_in_the_error():
+    test = tool(lambda: {"log": "2 failed"}, name="test", read_only=True, failed=bool)
+    assert "2 failed" in Session(Orchestrator([test])).run_sync("test()").error.message
+
+
+def test_the_model_is_told_of_arguments_that_the_approver_changed():
+    edited = Decision(True, arguments={"key": 1, "value": 5})
+    world = World(lambda name, key: 0, approve=lambda request: edited)
+    assert Session(world.orchestrator).run_sync("pay(1, 9)").as_result("a").note.startswith("pay: ")
+    assert world.writes == [("pay", 1, 5)]
 
 
 def test_media_reaches_the_model():

@@ -171,17 +171,17 @@ def change(target: Any, added: Any = ()) -> Any:
     return unknown([target])
 
 
-def skip(tools: Any, read: Any, changed: Any, changes_anything: bool) -> Any:
+def skip(calls: Any, read: Any, changed: Any, changes_anything: bool) -> Any:
     """Allow for code that may or may not run, and give a value that it may have made.
 
     Args:
-        tools: The writes that it may call.
+        calls: The writes that it may make, each a name with its arguments.
         read: For each variable that it reads, a function that gives the value.
         changed: The same for the variables whose values it may change in place.
         changes_anything: It may also change any part of what it reads.
     """
-    for name in tools:
-        tool(name, 0, FRESH, FRESH)
+    for name, args, kwargs in calls:
+        tool(name, None, args, kwargs)
     sources = _values(read)
     result = unknown(sources)
     for target in _values(changed):
@@ -189,6 +189,15 @@ def skip(tools: Any, read: Any, changed: Any, changes_anything: bool) -> Any:
     if changes_anything:
         spoil(result)
     return result
+
+
+def scalar(expression: Any) -> Any:
+    """The value of a name, or of items of it, if that is one that nothing can change in place."""
+    try:
+        value = expression()
+    except Exception:
+        return FRESH
+    return value if type(value) in SCALARS else FRESH
 
 
 def rebind(new: Any, old: Any, updated: bool) -> Any:
@@ -343,7 +352,7 @@ def collect(gaps_before: int, kind: str, found: Any) -> Any:
     return unknown([ALIAS] if escaped else [])
 
 
-def tool(name: str, line: int, args: Any, kwargs: Any) -> Any:
+def tool(name: str, line: int | None, args: Any, kwargs: Any) -> Any:
     """The host gives `[value]`, or else how many loop steps to take in search of another call."""
     global ahead, idle_steps, most_idle_steps
     if stopped:

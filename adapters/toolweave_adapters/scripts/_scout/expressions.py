@@ -76,7 +76,35 @@ class Expressions:
             _listed(function_of((), name(variable)) for variable in sorted(variables))
             for variables in (effects.read, effects.changed)
         )
-        return scout("skip", tuple(sorted(effects.writes)), read, changed, effects.changes_others)
+        calls = [call(name(tool), ast.Starred(name("_"))) for tool in sorted(effects.writes)]
+        calls += sorted(effects.write_calls, key=lambda node: (node.lineno, node.col_offset))
+        writes = _listed(self._possible_write(node, effects) for node in calls)
+        return scout("skip", writes, read, changed, effects.changes_others)
+
+    def _possible_write(self, node: ast.Call, effects: Effects) -> ast.expr:
+        """A write in skipped code, with those of its arguments that the code cannot have changed."""
+        unsteady = effects.assigned | effects.updated | effects.changed
+
+        def is_steady(value: ast.expr) -> bool:
+            if isinstance(value, ast.Subscript):
+                return (
+                    not effects.changes_others and is_steady(value.value) and is_steady(value.slice)
+                )
+            if isinstance(value, ast.Name):
+                return value.id in effects.read and value.id not in unsteady
+            return isinstance(value, ast.Constant)
+
+        def argument(value: ast.expr) -> ast.expr:
+            if not is_steady(value):
+                return scout("unknown")
+            return scout("scalar", function_of((), self.rewrite(value)))
+
+        args = kwargs = scout("unknown")
+        if all(one.arg for one in node.keywords) and ast.Starred not in map(type, node.args):
+            args = _listed(map(argument, node.args))
+            names: list[ast.expr | None] = [ast.Constant(one.arg) for one in node.keywords]
+            kwargs = ast.Dict(names, [argument(one.value) for one in node.keywords])
+        return _listed([ast.Constant(ast.unparse(node.func)), args, kwargs])
 
     def unpacked(self, value: ast.expr, target: ast.expr) -> ast.expr:
         """`value`, made fit to assign to `target` even if it is unknown."""

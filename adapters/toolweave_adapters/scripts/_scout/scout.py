@@ -30,7 +30,7 @@ from .._interpret import host_function
 from .._program import Program
 from .._state import State
 from .._steps import OS_FUNCTIONS, VALUE, Question, Reply, answer
-from .._workers import Worker, Workers
+from .._workers import Worker, Workers, off_loop_if_long
 from .expressions import SCOUT
 from .statements import ASK, rewrite
 
@@ -181,7 +181,9 @@ class Scout:
         assert self._script is not None
         program, state = self._script
         self._asked_before_checkpoint = {}
-        self._text = self._text or rewrite(*analyse(program, state, self._functions))
+        self._text = self._text or await off_loop_if_long(
+            program.text, lambda: rewrite(*analyse(program, state, self._functions))
+        )
         look.cost += len(self._text) / 100
         await state.restore(worker)
         await worker.install("scout", f"import {SCOUT}")
@@ -244,7 +246,7 @@ class _Look:
     def _call(
         self,
         name: str,
-        line: int,
+        line: int | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         missing: Sequence[int | str] | None,
@@ -252,6 +254,8 @@ class _Look:
         function, step = self._functions[name], Step(Question(name, args, kwargs), line)
         if step.question.refusal is not None:
             return None
+        if line is None:  # it is in skipped code, and may never be made
+            return self._not_started(step, function, missing)
         if missing == [] and not self._writes_ahead and (reply := self._known(step.question)):
             return _found(reply)
         self.is_ahead = True

@@ -47,7 +47,7 @@ class _Place:
 
 def rewrite(statements: Sequence[ast.stmt], analysis: Analysis) -> str:
     """The scout's text for a script."""
-    writes = tuple(name for name, one in analysis.tools.items() if not one.always_reads)
+    writes = tuple(sorted(analysis.writes))
     body = _Statements(analysis).block(statements, _Place())
     module = ast.Module([ast.Expr(scout("begin", name(ASK), writes)), *body, ast.Pass()], [])
     return f"import {SCOUT}\n{ast.unparse(ast.fix_missing_locations(module))}"
