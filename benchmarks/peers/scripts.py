@@ -130,9 +130,9 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.serve:
         sys.exit(asyncio.run(serve_ours()))
-    commands = {"toolweave": (sys.executable, "-m", "peers.scripts", "--serve")}
+    commands = {"toolweave": [sys.executable, "-m", "peers.scripts", "--serve"]}
     if given.peer:
-        commands["CodeMode"] = (given.peer, "-m", "peers.scripts_code_mode")
+        commands["CodeMode"] = [given.peer, "-m", "peers.scripts_code_mode"]
     else:
         print("Without --peer, only toolweave is measured.")
     with ExitStack() as stack:

@@ -40,11 +40,16 @@ class Host(Protocol):
 
 
 class Failure(NamedTuple):
-    """An exception that the script did not catch."""
+    """An exception that the script did not catch.
+
+    Attributes:
+        in_try: It came from somewhere in the `try` statement that begins at `line`.
+    """
 
     kind: str
     message: str
     line: int | None
+    in_try: bool
 
 
 class Ending(NamedTuple):
@@ -74,7 +79,8 @@ async def interpret(
         frames = [frame for frame in error.traceback() if frame.filename == file]
         line = program.line_of(frames[-1].line, frames[-1].column) if frames else None
         kind = error.display("type-msg").partition(":")[0]
-        return Ending(failure=Failure(kind, error.display("msg"), line))
+        around = program.try_around(line)
+        return Ending(failure=Failure(kind, error.display("msg"), around or line, bool(around)))
 
 
 async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, host: Host) -> Any:

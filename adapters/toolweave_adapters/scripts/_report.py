@@ -14,19 +14,25 @@ from ._limits import ScriptLimits, Stopped
 _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 
 
-def error_of_failure(failure: Failure, calls: Calls) -> Error:
-    """An exception that came from a call keeps that call's code."""
-    where = f"Error on line {failure.line}: " if failure.line else ""
+def error_of_failure(failure: Failure, calls: Calls) -> tuple[Error, int | None]:
+    """With its line. An exception that came from a call keeps that call's code and line."""
     for step in reversed(calls.steps):
         if step.result and step.result.error and step.reply == (failure.kind, failure.message):
-            message = f"{where}{step.question.name} failed: {failure.message}"
-            return replace(step.result.error, message=message, suggestion=None)
-    return Error("script_error", f"{where}{failure.kind}: {failure.message}".removesuffix(": "))
+            line = step.line or failure.line
+            message = f"{_where(line)}{step.question.name} failed: {failure.message}"
+            return replace(step.result.error, message=message, suggestion=None), line
+    where = f"Error in the try on line {failure.line}: " if failure.in_try else _where(failure.line)
+    message = f"{where}{failure.kind}: {failure.message}".removesuffix(": ")
+    return Error("script_error", message), failure.line
+
+
+def _where(line: int | None) -> str:
+    return f"Error on line {line}: " if line else ""
 
 
 def error_of_stop(stop: Stopped, last_line: int | None) -> Error:
     """`last_line` is that of the script's latest call, for a stop that has no line of its own."""
-    where = f"Error on line {stop.line}: " if stop.line else ""
+    where = _where(stop.line)
     if last_line and not stop.line:
         where = f"Stopped at or after line {last_line}: "
     after = (

@@ -249,8 +249,7 @@ class ScriptRun:
             except OverflowError as error:
                 self._error = Error("too_large", f"The script ran, but its last value is {error}.")
         elif failure.kind != "SystemExit" or failure.message not in ("", "0", "None"):
-            self._error = _report.error_of_failure(failure, self._host.calls)
-            self._line = failure.line
+            self._error, self._line = _report.error_of_failure(failure, self._host.calls)
 
     def _print(self, worker: Worker, stream: str, text: str) -> None:
         room = self._limits.output - self._printed

@@ -57,6 +57,12 @@ def test_a_failed_call_raises_and_keeps_its_code(run):
     assert run("get('seven')").error.code == "invalid_arguments"
 
 
+def test_an_error_that_passes_an_except_is_not_blamed_on_it(run):
+    code = "x = 1\ntry:\n    {}\nexcept OSError:\n    pass"
+    assert run(code.format("1 / 0")).error.message.startswith("Error in the try on line 2: Zero")
+    assert run(code.format("check(5)")).line == 3
+
+
 def test_a_write_may_follow_a_failed_write_that_was_caught(run, world):
     assert run("try: put(1, 'x')\nexcept ToolError: put(1, 2)").ok
     assert world.writes == [("put", 1, 2)]

@@ -82,7 +82,7 @@ class Expressions:
         return scout("skip", writes, read, changed, effects.changes_others)
 
     def _possible_write(self, node: ast.Call, effects: Effects) -> ast.expr:
-        """A write in skipped code, with those of its arguments that the code cannot have changed."""
+        """A write in skipped code, with the arguments that the code cannot have changed."""
         unsteady = effects.assigned | effects.updated | effects.changed
 
         def is_steady(value: ast.expr) -> bool:
