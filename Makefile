@@ -6,6 +6,8 @@ UV := $(BIN)/uv --quiet
 # together, because they share its servers.
 PYTEST := -m pytest -n 3 --dist loadfile
 CORE_TESTS := tests/core $(addprefix tests/adapters/,common providers openapi)
+EXTRAS_TESTS := $(addprefix tests/adapters/,frameworks mcp openapi redis scripts temporal) \
+	tests/released tests/harness/check tests/harness/bench/test_report.py
 CORE_EXTRAS := openapi,redis
 
 .PHONY: demo test lint test-install test-lowest test-newest constraints bench bench-all soak
@@ -34,8 +36,7 @@ test-lowest: .venv/.installed-dev
 	.venv-lowest/bin/python $(PYTEST) -k 'not mcp' $(CORE_TESTS) tests/harness/cli tests/harness/evaluation
 	$(call environment,lowest-extras,$(BIN)/python,constraints-lowest-extras.txt,all)
 	$(BIN)/python .ci/floors.py extras | $(UV) pip install --python .venv-lowest-extras --check -r -
-	.venv-lowest-extras/bin/python $(PYTEST) --ignore tests/adapters/providers \
-		--ignore tests/adapters/sandbox tests/adapters tests/released tests/harness/bench/test_report.py
+	.venv-lowest-extras/bin/python $(PYTEST) $(EXTRAS_TESTS)
 
 test-newest: .venv/.installed-dev
 	$(call environment,newest,"$$(bash .ci/newest-python)",constraints.txt,$(CORE_EXTRAS))
@@ -63,7 +64,8 @@ bench: .venv/.installed-dev
 
 # Some of these need the programs that .ci/services installs.
 bench-all: bench
-	for name in scale policies tasks tasks_formats frameworks replay journal sandbox mcp_servers openapi fleet durable; do \
+	for name in scale policies overload tasks tasks_formats scripts frameworks replay journal \
+			sandbox mcp_servers openapi fleet durable; do \
 		PATH="$$PATH:$(CURDIR)/.services/bin" $(BENCH) peers.$$name || exit 1; \
 	done
 

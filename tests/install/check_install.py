@@ -79,10 +79,10 @@ def test_a_missing_extra_is_named(toolweave, words, extra):
 @pytest.mark.parametrize(
     ("framework", "extras"),
     [
-        ("google-adk", "mcp,openapi,redis,report,scripts,temporal"),
+        ("google-adk", "check,mcp,openapi,redis,report,scripts,temporal"),
         # These two ask for an older MCP SDK than our adapter can work with.
-        ("crewai", "openapi,redis,report,scripts,temporal"),
-        ("strands-agents", "openapi,redis,report,scripts,temporal"),
+        ("crewai", "check,openapi,redis,report,scripts,temporal"),
+        ("strands-agents", "check,openapi,redis,report,scripts,temporal"),
     ],
 )
 def test_a_framework_beside_toolweave_keeps_its_newest_version(framework, extras):
