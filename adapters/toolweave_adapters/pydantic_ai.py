@@ -91,9 +91,7 @@ class Toolweave(AbstractCapability[Any]):
         for one in tool_defs:
             self._tools[one.name] = learn(self.toolbox, one, self._functions.find(one))
         if is_new:
-            # A sequential tool runs alone anyway, and an external one does not run here.
-            slowed = (one for one in tool_defs if not one.sequential and one.kind != "external")
-            self.toolbox.mention_undeclared(self._tools[one.name] for one in slowed)
+            self.toolbox.mention_undeclared(self._tools[d.name] for d in tool_defs if _slowed(d))
         return list(map(self._shown, tool_defs)) if self.toolbox.references else tool_defs
 
     def _check_declare(
@@ -170,3 +168,8 @@ class Toolweave(AbstractCapability[Any]):
                     self._step = Step(self.toolbox, self._tools, message)
                 return self._step if self._step.owns(call) else None
         return None
+
+
+def _slowed(definition: ToolDefinition) -> bool:
+    """Not one that runs alone anyway, runs elsewhere, or is pydantic-ai's own."""
+    return not (definition.sequential or definition.kind == "external" or definition.tool_kind)

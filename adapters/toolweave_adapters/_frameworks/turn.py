@@ -139,7 +139,9 @@ class Turn:
             while handover := await self._next_attempt(call):
                 call.started, call.reply = True, None
                 call.reply = reply = await handover.make(execute)
-                if self._running > 1 and reply and is_final(call, reply, self._toolbox.settings):
+                # The last task stays to close the batch, unless the framework is ending the run.
+                may_leave = self._running > 1 or self.halted
+                if may_leave and reply and is_final(call, reply, self._toolbox.settings):
                     return Answer(reply, None, True)
         except asyncio.CancelledError:
             task = asyncio.current_task()

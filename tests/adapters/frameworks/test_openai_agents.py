@@ -501,3 +501,19 @@ async def test_a_declared_timeout_stops_the_tool_and_no_other():
     declare = {"nap": {"reads": [], "uses": "bed", "timeout": 0.2, "retries": 0}}
     texts, _ = await run(agent_of(calls, nap, declare=declare))
     assert "timeout" in texts[1] and (texts[2], stopped) == ("rested", [9, 0])
+
+
+async def test_nested_agents_that_were_approved_resume_side_by_side():
+    together = asyncio.Barrier(2)
+
+    async def meet() -> int:
+        return await together.wait()
+
+    asking = [function_tool(meet, needs_approval=True)]
+    inner = [Agent(n, model=openai_model([(n, "meet", {})]), tools=asking) for n in "ab"]
+    tools = [one.as_tool(one.name, "Meets.") for one in inner]
+    outer = agent_of([(n, {"input": "Go."}) for n in "ab"], *tools, declare={"*": {"reads": []}})
+    state = (await Runner.run(outer, "Go.")).to_state()
+    for one in state.get_interruptions():
+        state.approve(one)
+    assert openai_texts(await Runner.run(outer, state)) == {1: "Ok.", 2: "Ok."}

@@ -71,6 +71,7 @@ class _Invoker(StandsFor):
             and sdk.nested_run_waits(context)
         ):
             invocation = check_in(context)
+            await asyncio.sleep(0)  # for the turn's other calls to check in before it starts
         # The application may have wrapped this in another invoker, which has then taken the call.
         is_outermost = self.tool.on_invoke_tool is self.own
         if invocation is None or invocation.running or not is_outermost:

@@ -78,6 +78,7 @@ class Invocation:
     async def wait_before_timeout(self, context: ToolContext[Any]) -> None:
         """Wait in the agent's start hook, for a tool whose timeout must not count the wait."""
         if not self._waited:
+            await asyncio.sleep(0)  # for a resumed turn's other calls to check in before it starts
             await self._wait(context)
             # If another hook raises, nothing tells us, and the call would keep its claims.
             self._timer = asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT, self._give_up)
