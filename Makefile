@@ -10,7 +10,7 @@ EXTRAS_TESTS := $(addprefix tests/adapters/,frameworks mcp openapi redis scripts
 	tests/released tests/harness/check tests/harness/bench/test_report.py
 CORE_EXTRAS := openapi,redis
 
-.PHONY: demo test lint test-install test-lowest test-newest constraints bench bench-all soak
+.PHONY: demo test lint docs test-install test-lowest test-newest constraints bench bench-all soak
 
 demo: .venv/.installed
 	$(BIN)/toolweave demo
@@ -23,6 +23,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual and the API reference, in site/. A broken link or docstring fails the build.
+docs: .venv/.installed-dev
+	$(BIN)/zensical build --clean --strict
 
 # A plain install is small and works, and fits beside other agent frameworks.
 test-install: .venv/.installed-dev
