@@ -152,6 +152,17 @@ def test_the_command_names_what_it_cannot_reach(temporal_address, free_port, mis
     assert mistake == "address" or "absent" in ended.stderr
 
 
+async def test_the_command_serves_secrets_only_if_told_to(spawn, tmp_path):
+    (tmp_path / "vault.py").write_text(
+        "from toolweave import tool\nkey = tool(lambda: 1, name='key', reads=[], sensitive=True)"
+    )
+    tools = ["--tools", "vault.py:key"]
+    refused, _ = spawn(*tools), spawn(*tools, "--plaintext-secrets")
+    assert await asyncio.to_thread(refused.wait, 60) == 2
+    assert "--plaintext-secrets" in (tmp_path / "worker-0.log").read_text()
+    await until(lambda: "Serving 1 tools" in (tmp_path / "worker-1.log").read_text())
+
+
 async def test_a_batch_outlives_its_client(
     serve, temporal_address, queue, effects, monkeypatch, tmp_path
 ):
