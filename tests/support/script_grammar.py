@@ -163,6 +163,10 @@ class Grammar:
             jump = self._pick(*jumps, *[lambda: f"return {n(1)} % 50"] * 4 * in_function)
             return [f"if {self._test()}:", f"    {jump}"]
 
+        def gathered():
+            first, second, third = (f"{n(0)} % 10" for _ in range(3))
+            return f"a, b, c = await asyncio.gather(get({first}), put({second}, 5), get({third}))"
+
         simple = [
             *[lambda: [f"{variable} = {n()} % 50"]] * 3,
             *[lambda: [f"print({n()}, {self._pick(n, self._list)})"]] * 3,
@@ -176,6 +180,7 @@ class Grammar:
             lambda: [f"t[{n(1)} % 3] = {n()} % 50"],
             *[lambda: [f"put({n(1)} % 10, {n()} % 50)"]] * 2,
             lambda: [f"{'pay' if self._pauses else 'put'}({n(1)} % 10, {n(1)} % 50)"],
+            lambda: ["pass" if in_function else gathered()],
             *[guard] * (2 if in_loop or in_function else 0),
             lambda: guard() if self._random.random() < 0.3 else ["pass"],
         ]

@@ -52,6 +52,8 @@ class World:
             raise ToolError(f"{key} is not there.", code="not_found")
         if name == "row":
             result = {"n": key * 3 % 7, "ids": [key % 5 + step for step in range(key % 4)]}
+        elif name == "check":
+            result = key * 3 + 1
         else:
             result = self.store.get(key, key * 3 + 1)
         if value is not None:

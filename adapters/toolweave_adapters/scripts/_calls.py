@@ -100,10 +100,16 @@ class Calls:
         self._by_key: dict[str, list[Step]] = {}
         self._asked: dict[str, int] = {}
         self._unsaved: list[Step] = []
+        self._reached_before = int(batch.recall("reached") or 0)
         if marks.untrusted:
             batch.distrust()
         if marks.sensitive:
             batch.conceal()
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether an earlier run got further. A read started early now would be a second one."""
+        return len(self.steps) < self._reached_before
 
     def find(self, key: str, occurrence: int) -> Step | None:
         same = self._by_key.get(key, ())
@@ -146,7 +152,7 @@ class Calls:
             if self.unadopted:
                 claims = self.claims(step)
                 self._drop([one for one in self.unadopted if conflict(claims, self.claims(one))])
-            self.save()
+        self.save()
         step.early, step.call = False, replace(step.call, id=f"call_{step.position}")
         attributes = {LINE: step.line} if step.line else None
         try:
@@ -246,6 +252,8 @@ class Calls:
             stored = [step.question.checksum, step.reply, details]
             self._batch.remember(f"step {step.number}", json.dumps(stored))
         self._unsaved.clear()
+        if not self.is_replaying:
+            self._batch.remember("reached", str(len(self.steps)))
 
     def _load(self, step: Step, stored: str) -> None:
         checksum, reply, details = json.loads(stored)

@@ -7,6 +7,8 @@
   does it have methods as values, as in `key=counts.get`.
 * At the top level, Monty reads a comprehension's variable as the builtin of that name, if there is
   one: `[get(id) for id in ids]` would pass the function `id`.
+* Monty reports an exception that has passed an `except` or a `finally` at the end of that block. A
+  statement that does nothing is put there, with the line of the `try`.
 
 Every node keeps the line that it had in the model's text.
 """
@@ -106,6 +108,13 @@ class _Desugar(ast.NodeTransformer):
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         node.value = self._consumed(self.visit(node.value))
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        for block in (node.handlers[-1].body if node.handlers else [], node.finalbody):
+            if block:
+                block.append(ast.copy_location(ast.Expr(name(HELPERS)), node))
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

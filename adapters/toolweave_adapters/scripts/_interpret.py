@@ -79,8 +79,7 @@ async def interpret(
         frames = [frame for frame in error.traceback() if frame.filename == file]
         line = program.line_of(frames[-1].line, frames[-1].column) if frames else None
         kind = error.display("type-msg").partition(":")[0]
-        around = program.try_around(line)
-        return Ending(failure=Failure(kind, error.display("msg"), around or line, bool(around)))
+        return Ending(failure=Failure(kind, error.display("msg"), line, program.begins_try(line)))
 
 
 async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, host: Host) -> Any:

@@ -140,19 +140,8 @@ class Program:
         before = self._lines[line - 1].decode()[: column - 1]
         return self._line_at(self._line_starts[line - 1] + len(before.encode()))
 
-    def try_around(self, line: int | None) -> int | None:
-        """The line of the `try` that an error reported at `line` may only have passed through.
-
-        Monty forgets where an exception began once an `except` or a `finally` has seen it.
-        """
-        for node in self.nodes:
-            if isinstance(node, ast.Try) and line is not None:
-                in_finally = node.finalbody and node.finalbody[-1].lineno <= line <= (
-                    node.end_lineno or 0
-                )
-                if in_finally or any(handler.lineno == line for handler in node.handlers):
-                    return node.lineno
-        return None
+    def begins_try(self, line: int | None) -> bool:
+        return any(isinstance(node, ast.Try) and node.lineno == line for node in self.nodes)
 
     def _line_at(self, offset: int) -> int | None:
         index = bisect_right(self._places, offset, key=lambda place: place[0])

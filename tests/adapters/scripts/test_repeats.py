@@ -94,6 +94,18 @@ async def test_a_repeat_of_a_key_executes_nothing_twice(same_session):
 
 
 @virtual
+async def test_nothing_is_read_early_while_the_journal_still_has_answers():
+    async def slow_policy(request):
+        await anyio.sleep(0.1)
+        return "allow"
+
+    world = World(journal=MemoryJournal(), policy=slow_policy)
+    for _ in range(2):
+        assert (await Session(world.orchestrator).run("get(get(1)), row(2)", key="k")).ok
+    assert len(world.started) == 3
+
+
+@virtual
 async def test_a_repeat_finishes_a_script_that_was_cancelled():
     world = World(journal=MemoryJournal())
     code = RANDOM + "put(1, n)\ntime.sleep(5)\nput(2, n)"

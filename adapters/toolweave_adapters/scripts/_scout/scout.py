@@ -119,7 +119,9 @@ class Scout:
         self._earned += seconds * _CREDIT_PER_SECOND_WAITED
 
     def wants_to_look(self) -> bool:
-        return self._script is not None and self._payer() is not None
+        if self._script is None or self._calls.is_replaying:
+            return False
+        return self._payer() is not None
 
     async def look(self) -> None:
         payer = self._payer()
@@ -284,7 +286,9 @@ class _Look:
         if not self.is_ahead:
             self.asked_while_exact[question.key] = count
 
-    def _begun(self, step: Step) -> ExternalResult:
+    def _begun(self, step: Step) -> ExternalResult | None:
+        if step.reply is None and step.function is not None and self._will_pause(step.function):
+            return None
         if step.number is None and self._is_behind_write(step):
             return self._unknown  # it was started for another place in the script
         self._count(step.question)
@@ -306,7 +310,7 @@ class _Look:
         self, step: Step, function: Function, missing: Sequence[int | str] | None
     ) -> ExternalResult | None:
         """A call that is left to the script. Later reads may pass it if they do not conflict."""
-        if self._can_pause and function.tool.confirm is True:
+        if self._will_pause(function):
             return None
         if function.always_reads:
             return self._unknown
@@ -325,6 +329,9 @@ class _Look:
         )
         self._writes_ahead.append(self._calls.claims(step, unknown))
         return self._unknown
+
+    def _will_pause(self, function: Function) -> bool:
+        return self._can_pause and function.tool.confirm is True
 
     def _is_behind_write(self, step: Step) -> bool:
         self.cost += math.sqrt(len(self._writes_ahead))
