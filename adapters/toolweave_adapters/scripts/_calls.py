@@ -148,10 +148,9 @@ class Calls:
         """Make the call of a step that the script has reached."""
         assert step.function is not None
         assert step.call is not None
-        if not step.function.always_reads:
-            if self.unadopted:
-                claims = self.claims(step)
-                self._drop([one for one in self.unadopted if conflict(claims, self.claims(one))])
+        if self.unadopted and not step.function.always_reads:
+            claims = self.claims(step)
+            self._drop([one for one in self.unadopted if conflict(claims, self.claims(one))])
         self.save()
         step.early, step.call = False, replace(step.call, id=f"call_{step.position}")
         attributes = {LINE: step.line} if step.line else None
