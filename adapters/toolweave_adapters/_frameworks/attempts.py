@@ -1,12 +1,12 @@
 """The functions of a turn's stand-in tools: each attempt by the batch is one by the framework."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token, copy_context
 from typing import Any
 
 from toolweave import Context, ToolError
-from toolweave.lowlevel import Paused
+from toolweave.lowlevel import AnyTool, Paused
 
 from .calls import Execute, Reply, Status, TurnCall
 from .handover import Handover
@@ -25,17 +25,20 @@ class Attempts:
     """Makes the attempts of one batch.
 
     Args:
-        in_place: Hand each attempt to the framework's own task where that is possible.
+        in_place: Hand each attempt to the framework's own task or thread where that is possible.
         watched: The orchestrator may look at values, so they are always put in JSON form.
-
-    Attributes:
-        halted: No more attempts are to begin.
+        is_halted: Whether no more attempts are to begin.
     """
 
-    halted = False
-
-    def __init__(self, calls: Sequence[TurnCall], in_place: bool, watched: bool) -> None:
+    def __init__(
+        self,
+        calls: Sequence[TurnCall],
+        in_place: bool,
+        watched: bool,
+        is_halted: Callable[[], bool],
+    ) -> None:
         self._calls, self._in_place, self._watched = calls, in_place, watched
+        self._is_halted = is_halted
 
     def enter(self) -> Token["Attempts"]:
         """Make these the attempts of a batch that is opened before the token is reset."""
@@ -83,7 +86,7 @@ class Attempts:
         return self._conclude(call, item, reply)
 
     def _begin(self, call: TurnCall) -> None:
-        if self.halted:
+        if self._is_halted():
             raise ToolError(NOT_RUN)
         call.started = True
         if call.reply is not None and not call.reply.fatal:
@@ -122,11 +125,22 @@ class Attempts:
         return value
 
 
-async def run(_toolweave: Context, **arguments: Any) -> Any:
-    """The function of every stand-in tool of an async turn."""
+def stand_ins(calls: Sequence[TurnCall], *, sync: bool) -> tuple[AnyTool, ...]:
+    """The batch's tools for these calls.
+
+    A sync tool runs in a thread of the batch's if the batch may have to leave it behind, or may
+    make several attempts at once. Otherwise the framework's own thread will do.
+    """
+    tools = {call.tool.name: call.tool.stand_in(_run) for call in calls}
+    for call in calls if sync else ():
+        if call.references or call.tool.options.get("timeout") or call.tool.options.get("hedge"):
+            tools[call.tool.name] = call.tool.stand_in(_run_sync)
+    return tuple(tools.values())
+
+
+async def _run(_toolweave: Context, **arguments: Any) -> Any:
     return await _CURRENT.get().make(_toolweave, arguments)
 
 
-def run_sync(_toolweave: Context, **arguments: Any) -> Any:
-    """The function of every stand-in tool of a sync turn."""
+def _run_sync(_toolweave: Context, **arguments: Any) -> Any:
     return _CURRENT.get().make_sync(_toolweave, arguments)

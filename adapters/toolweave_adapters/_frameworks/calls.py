@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from _thread import LockType
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from .declared import DeclaredTool
 from .handover import Handover, Reply
 
 __all__ = ["Answer", "Execute", "Reply", "Status", "TurnCall", "link", "references_in"]
+
+_SETTLING = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -109,7 +112,22 @@ class TurnCall:
         self.call, self.position, self.tool = call, position, tool
         self.written, self.given = _read(call.arguments)
         self.references = _references(self.given, tool) if references else {}
-        self.waiters: list[asyncio.Future[None] | threading.Event] = []
+        self.waiters: list[asyncio.Future[None] | LockType] = []
+
+    def settle(self, status: Status, value: Any = None) -> bool:
+        """Note what the framework says, unless it has said something. Safe from any thread."""
+        with _SETTLING:
+            if self.status is not None:
+                return False
+            self.value, self.status = value, status
+        return True
+
+    def changed_sync(self) -> LockType:
+        """A lock that is held until the next `wake`."""
+        lock = threading.Lock()
+        lock.acquire()
+        self.waiters.append(lock)
+        return lock
 
     def changed(self) -> asyncio.Future[None]:
         """A future that is done at the next `wake`."""
@@ -121,8 +139,8 @@ class TurnCall:
         """Have all that wait on this call look at it again."""
         while self.waiters:
             waiter = self.waiters.pop()
-            if isinstance(waiter, threading.Event):
-                waiter.set()
+            if isinstance(waiter, LockType):
+                waiter.release()
             elif not waiter.done():
                 waiter.set_result(None)
 

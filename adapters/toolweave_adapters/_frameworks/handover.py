@@ -1,13 +1,15 @@
-"""One attempt at a call, which the batch hands to the framework's own task to make.
+"""One attempt at a call, which the batch hands to the framework's own task or thread to make.
 
-pydantic-ai and the OpenAI Agents SDK track, cancel and time the task that runs a tool. The tool
-therefore runs in that task, while the batch's task only holds the call's claims and limits.
+pydantic-ai and the OpenAI Agents SDK track, cancel and time the task that runs a tool, and a sync
+framework has a thread waiting for each call anyway. The tool therefore runs there, while the
+batch's task only holds the call's claims and limits.
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +60,7 @@ class Handover:
     """
 
     _task: "asyncio.Task[Any] | None" = None
+    _waiter: "asyncio.Future[None] | None" = None
     _stopped = False
     _ended = False
     _reply: Reply | None = None
@@ -65,35 +68,47 @@ class Handover:
     def __init__(self, arguments: dict[str, Any] | None, variables: Variables) -> None:
         self.arguments = arguments
         self._variables = variables
-        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._taken = threading.Lock()
 
     @property
     def open(self) -> bool:
-        """Whether the framework's task has yet to take it up."""
-        return self._task is None and not self._ended
+        """Whether nobody has taken it yet."""
+        return not self._taken.locked()
+
+    def take(self) -> bool:
+        """Take the attempt, to make or to drop. False if another has. Safe from any thread."""
+        return self._taken.acquire(blocking=False)
+
+    def drop(self, reason: str) -> bool:
+        """Fail the attempt without making it, unless it is taken. Returns whether it was not."""
+        if dropped := self.take():
+            self._end(Reply(failure=reason))
+        return dropped
 
     async def outcome(self) -> Reply:
         """Wait for the attempt. Cancelling this stops the tool, and waits until it has stopped."""
         try:
             await self._until_ended()
         except asyncio.CancelledError:
-            if self._task is None:
-                self.end(None)
-            elif not self._ended:
+            if self.take():
+                raise
+            if self._task is not None and not self._ended:  # a thread cannot be stopped
                 self._stopped = True
                 self._task.cancel()
-                await uncancelled(self._until_ended)
+            await uncancelled(self._until_ended)
         if self._reply is None:
             raise asyncio.CancelledError
         return self._reply
 
     async def _until_ended(self) -> None:
         if not self._ended:
-            self._waiter = asyncio.get_running_loop().create_future()
+            self._waiter = self._loop.create_future()
             await self._waiter
 
     async def make(self, execute: Callable[..., Awaitable[Reply]]) -> Reply | None:
-        """Make the attempt in this task, with the context variables that the batch has set."""
+        """Make the attempt in this task. Gives None if the batch stopped it."""
+        self.take()
         self._task = task = asyncio.current_task()
         assert task is not None
         tokens = [variable.set(value) for variable, value in self._variables]
@@ -108,17 +123,29 @@ class Handover:
         finally:
             if self._stopped:
                 task.uncancel()
-            self.end(reply)
+            self._end(reply)
             for token in tokens:
                 token.var.reset(token)
         return reply
 
-    def end(self, reply: Reply | None) -> None:
-        """End the attempt, with None if it was stopped. The first word stands."""
-        if not self._ended:
-            self._ended, self._reply = True, reply
-            if self._waiter is not None and not self._waiter.done():
-                self._waiter.set_result(None)
+    def make_sync(self, execute: Callable[..., Reply]) -> Reply:
+        """Make the attempt in this thread, which has taken it. `report` must follow."""
+        context = copy_context()
+        for variable, value in self._variables:
+            context.run(variable.set, value)
+        try:
+            return context.run(execute, self.arguments, False)
+        except BaseException as error:
+            return Reply.ending_run(error)
+
+    def report(self, reply: Reply) -> None:
+        """Give the batch the reply of an attempt that was made in a thread."""
+        self._loop.call_soon_threadsafe(self._end, reply)
+
+    def _end(self, reply: Reply | None) -> None:
+        self._ended, self._reply = True, reply
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 async def uncancelled(wait: Callable[[], Awaitable[object]]) -> None:

@@ -1,44 +1,34 @@
 """Runs as one open batch the calls that a framework hands over one at a time.
 
-Rules:
-
-1. A call is submitted once the framework has offered it, or said what became of it, and all calls
-   before it are submitted. Until then it takes no claim, slot or rate, so a framework that offers
-   only a few calls at a time cannot be stuck behind one that it has not offered.
-2. A call that the framework has dealt with stands in the batch as its value or its failure.
-3. Once a call ends the framework's run or is cancelled, no other call starts. Those that are
-   running are the framework's to stop.
-4. The first of the framework's tasks to come opens the batch, and the last to leave closes it.
+Each call comes in a task or a thread of the framework's. The first task to come opens the batch,
+and the last to leave closes it. Threads leave both to a thread that has the batch's event loop.
+Once a call ends the framework's run or is cancelled, no other call starts.
 """
 
 import asyncio
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from toolweave import Call, Error, Submission
-from toolweave.lowlevel import DrivenBatch, Supplied, open_batch, run_blocking
+from toolweave import Call
+from toolweave.lowlevel import DrivenBatch, open_batch
 
-from . import attempts
-from .answers import HALTED, answer_for, is_final
+from .answers import is_final
+from .attempts import NOT_RUN, Attempts, stand_ins
+from .batch_threads import run_in_thread
 from .calls import Answer, Execute, Reply, Status, TurnCall, link
 from .declared import DeclaredTool
+from .feeder import Feeder
 from .handover import Handover, uncancelled
 from .permissions import Permissions
 from .toolbox import Toolbox, unknown_tool
 
-ARRIVAL_TIMEOUT = 30.0
-"""Seconds for which an idle turn waits for a call that the framework has said nothing about."""
-
-_ERRORS = {
-    Status.FAILED: Error("tool_error", "Not run: the framework did not hand it over."),
-    Status.DENIED: Error("denied", "Not run: approval was denied."),
-}
-_NO_VALUE = Error("tool_error", "It has no value to refer to.")
 _CLOSING: set["asyncio.Task[None]"] = set()
+"""The loop itself keeps only a weak reference to a task."""
 
 
 class Turn:
@@ -68,14 +58,11 @@ class Turn:
     after: "Turn | None" = None
     on_end: Callable[[], None] | None = None
     _batch: DrivenBatch | None = None
-    _attempts: attempts.Attempts | None = None
-    _thread: threading.Thread | None = None
-    _loop: asyncio.AbstractEventLoop | None = None
-    _next_look: asyncio.Handle | None = None
-    _failure: BaseException | None = None
-    # How many calls have come this far, and how many tasks are in `run` and `_next_attempt`.
-    _settled = _submitted = _answered = 0
-    _running = _waiting = 0
+    _feeder: Feeder | None = None
+    _failure: Exception | None = None
+    _loop: asyncio.AbstractEventLoop | None = None  # only if it is another thread's
+    _thread: Future[None] | None = None
+    _waiting = 0  # how many of the framework's tasks are in `_next_attempt`
 
     def __init__(
         self,
@@ -91,6 +78,7 @@ class Turn:
         self._find = toolbox.find if tools is None else tools.get
         self._references = references and toolbox.references
         self._lock = threading.Lock()
+        self._running: set[TurnCall] = set()  # those whose task or thread has not left
         self.ended = asyncio.Event()
         self.calls: list[TurnCall] = []
         for call in calls:
@@ -105,13 +93,29 @@ class Turn:
 
     def settle(self, call: TurnCall, status: Status, value: Any = None) -> None:
         """Say what becomes of a call. The first word stands. Safe from any thread."""
-        with self._lock:
-            if call.status is not None:
-                return
-            call.value, call.status = value, status
-            self._settled += 1
-        if self._loop is not None:
-            self._in_loop(self._advance)
+        if call.settle(status, value):
+            self._tell_feeder(Feeder.advance)
+
+    def abandon(self, call: TurnCall, *, alone: bool = False) -> None:
+        """Stop a call that the framework no longer waits for. Unless `alone`, start no other."""
+        if not alone:
+            self.halt()
+        if call.reply is None or not call.reply.ok:
+            self._tell_feeder(lambda feeder: feeder.cancel(call))
+
+    def halt(self) -> None:
+        """Start no more calls. Safe from any thread."""
+        self.halted = True
+        self._tell_feeder(Feeder.halt)
+
+    def _tell_feeder(self, news: Callable[[Feeder], None]) -> None:
+        if (feeder := self._feeder) is None:  # `_open` looks at everything, or the batch has ended
+            return
+        if self._loop is None:
+            news(feeder)
+        else:
+            with suppress(RuntimeError):  # it has just ended
+                self._loop.call_soon_threadsafe(news, feeder)
 
     async def wait(self, call: TurnCall) -> Handover | None:
         """Wait for a settled call's turn, ahead of `run` or for a call that will not be run.
@@ -134,14 +138,12 @@ class Turn:
         call.execute, call.variables = execute, copy_context()
         self.settle(call, Status.OFFERED)
         call.wake()
-        self._running += 1
+        self._running.add(call)
         try:
             while handover := await self._next_attempt(call):
                 call.started, call.reply = True, None
                 call.reply = reply = await handover.make(execute)
-                # The last task stays to close the batch, unless the framework is ending the run.
-                may_leave = self._running > 1 or self.halted
-                if may_leave and reply and is_final(call, reply, self._toolbox.settings):
+                if reply is not None and self._may_leave(call, reply):
                     return Answer(reply, None, True)
         except asyncio.CancelledError:
             task = asyncio.current_task()
@@ -156,57 +158,15 @@ class Turn:
             self.abandon(call)
             raise
         finally:
-            self._running -= 1
+            self._running.remove(call)
             call.execute = call.variables = None
         assert call.answer is not None
         return call.answer
 
-    def run_sync(self, call: TurnCall, execute: Execute) -> Answer:
-        """`run`, for a thread. The batch has a thread of its own, and runs `execute` in others."""
-        call.execute, call.variables = execute, copy_context()
-        answered = threading.Event()
-        call.waiters.append(answered)
-        self.settle(call, Status.OFFERED)
-        with self._lock:
-            if not self.started:
-                self.started = True
-                work = (run_blocking, self._serve_threads())
-                self._thread = threading.Thread(target=copy_context().run, args=work)
-                self._thread.start()
-        try:
-            if call.answer is None and self._failure is None:
-                answered.wait()
-        except BaseException:
-            self.abandon(call)
-            raise
-        if self._is_done and self._thread is not None:
-            self._thread.join()
-        if call.answer is None:
-            assert self._failure is not None
-            raise self._failure
-        return call.answer
-
-    def abandon(self, call: TurnCall, *, alone: bool = False) -> None:
-        """Stop a call that the framework no longer waits for. Unless `alone`, start no other."""
-        if not alone:
-            self.halt()
-        if call.reply is None or not call.reply.ok:
-            self._in_loop(partial(self._cancel, call))
-
-    def halt(self) -> None:
-        """Start no more calls. Safe from any thread."""
-        if not self.halted:
-            self.halted = True
-            self._in_loop(self._cancel_unstarted)
-
-    def _in_loop(self, work: Callable[[], None]) -> None:
-        if (loop := self._loop) is None:  # `_open` looks at everything, or the batch has ended
-            return
-        if self._thread is None:
-            work()
-        else:
-            with suppress(RuntimeError):  # it has just ended
-                loop.call_soon_threadsafe(work)
+    def _may_leave(self, call: TurnCall, reply: Reply) -> bool:
+        """The last to leave waits for the batch to end, unless the framework is ending the run."""
+        is_last = len(self._running) == 1 and not self.halted
+        return not is_last and is_final(call, reply, self._toolbox.settings)
 
     async def _next_attempt(self, call: TurnCall) -> Handover | None:
         self._waiting += 1
@@ -216,43 +176,85 @@ class Turn:
                 self.after = None
             if not self.started:
                 self.started = True
-                await self._open(attempts.run)
+                await self._open(sync=False)
             while call.answer is None:
                 if call.handover is not None and call.handover.open:
                     if not self.halted:
                         return call.handover
-                    self._cancel(call)
+                    call.handover.drop(NOT_RUN)
                 if call.started and call.execute is None:
                     return None
                 if self._failure is not None:
                     raise self._failure
                 await call.changed()
             if self._is_done:
-                await self._close()
+                batch, self._batch = self._batch, None
+                await (self.ended.wait() if batch is None else self._close(batch))
             return None
         finally:
             self._waiting -= 1
             self._close_unattended()
 
     async def _wait_for_answer(self, call: TurnCall) -> None:
-        while call.answer is None and call.position <= self._submitted and not self.ended.is_set():
+        while call.answer is None and call.started and not self.ended.is_set():
             await call.changed()
-        if self._is_done and self.started:
+        if self._is_done:
             await self.ended.wait()
 
+    def run_sync(self, call: TurnCall, execute: Execute) -> Answer:
+        """`run`, for a thread."""
+        call.execute, call.variables = execute, copy_context()
+        self.settle(call, Status.OFFERED)
+        self._running.add(call)
+        with self._lock:
+            if not self.started:
+                self.started = True
+                self._thread = run_in_thread(self._serve_threads())
+        try:
+            while handover := self._next_attempt_sync(call):
+                call.started, call.reply = True, None
+                call.reply = reply = handover.make_sync(execute)
+                with self._lock:
+                    handover.report(reply)
+                    if self._may_leave(call, reply):
+                        self._running.remove(call)
+                        return Answer(reply, None, True)
+        except BaseException:
+            self.abandon(call)
+            raise
+        finally:
+            self._running.discard(call)
+        if self._is_done and self._thread is not None:
+            self._thread.result()
+        assert call.answer is not None
+        return call.answer
+
+    def _next_attempt_sync(self, call: TurnCall) -> Handover | None:
+        while True:
+            changed = call.changed_sync()  # first, so that no change falls between look and wait
+            if call.answer is not None:
+                return None
+            if self._failure is not None:
+                raise self._failure
+            if (handover := call.handover) is not None and handover.take():
+                if not self.halted:
+                    return handover
+                handover.report(Reply(failure=NOT_RUN))
+            changed.acquire()
+
     async def _serve_threads(self) -> None:
-        await self._open(attempts.run_sync)
+        self._loop = asyncio.get_running_loop()
+        await self._open(sync=True)
         await self.ended.wait()
 
-    async def _open(self, fn: Callable[..., Any]) -> None:
-        toolbox = self._toolbox
-        self._attempts = attempts.Attempts(self.calls, self._in_place, not toolbox.shares_default)
-        token = self._attempts.enter()
+    async def _open(self, *, sync: bool) -> None:
+        toolbox, calls = self._toolbox, self.calls
+        watched = not toolbox.shares_default
+        token = Attempts(calls, self._in_place or sync, watched, lambda: self.halted).enter()
         try:
-            tools = {call.tool.name: call.tool.stand_in(fn) for call in self.calls}
-            permissions = Permissions(toolbox.settings, self.calls)
+            permissions = Permissions(toolbox.settings, calls)
             batch = open_batch(
-                toolbox.orchestrator_of(tuple(tools.values())),
+                toolbox.orchestrator_of(stand_ins(calls, sync=sync)),
                 policy=permissions.policy if permissions.needs_policy else None,
                 approve=permissions.approve,
                 undeclared_failures_skip=False,
@@ -268,112 +270,31 @@ class Turn:
             return
         finally:
             token.var.reset(token)
-        self._loop = asyncio.get_running_loop()
+        has_policy = toolbox.settings.policy is not None
+        self._feeder = feeder = Feeder(batch, calls, has_policy, self._answered)
         if self.halted:
-            self._cancel_unstarted()
-        else:
-            self._advance()
+            feeder.halt()
+        feeder.advance()
 
-    def _advance(self) -> None:
-        """Submit the calls now if all are settled, or else once this tick's have come."""
-        if self._loop is None or self.halted:
-            return
-        if self._settled == len(self.calls):
-            self._submit()
-        elif type(self._next_look) is not asyncio.Handle:
-            self._look_again(self._loop.call_soon(self._submit))
-
-    def _look_again(self, handle: asyncio.Handle | None) -> None:
-        if self._next_look is not None:
-            self._next_look.cancel()
-        self._next_look = handle
-
-    def _submit(self) -> None:
-        """Submit the calls that rule 1 allows."""
-        calls, start, batch, loop = self.calls, self._submitted, self._batch, self._loop
-        if batch is None or loop is None or self.halted:
-            return
-        needed = 0
-        for index in range(start, len(calls)):
-            if calls[index].status is None:
-                break
-            needed = max(needed, calls[index].last_named)
-            if index + 1 >= needed:
-                self._submitted = index + 1
-        is_all = self._submitted == len(calls)
-        self._look_again(None if is_all else loop.call_later(ARRIVAL_TIMEOUT, self._give_up))
-        if ready := calls[start : self._submitted]:
-            submissions = batch.submit_all(map(self._for_batch, ready))
-            for call, submission in zip(ready, submissions, strict=True):
-                submission.on_done(partial(self._take_result, call, submission))
-
-    def _for_batch(self, call: TurnCall) -> Call | Supplied:
-        judged = self._toolbox.settings.policy or callable(call.tool.options.get("confirm"))
-        submitted = call.for_batch(guarded=bool(judged))
-        if call.status is Status.OFFERED:
-            return submitted
-        if call.status in _ERRORS:
-            return Supplied(submitted, error=_ERRORS[call.status])
-        if call.status is Status.ELSEWHERE and call.referenced:
-            return Supplied(submitted, error=_NO_VALUE)
-        if call.status in (Status.DONE, Status.ELSEWHERE):
-            return Supplied(submitted, value=call.value)
-        return submitted
-
-    def _give_up(self) -> None:
-        """Nothing has happened for a long time. Other code may keep a call from us for good."""
-        if self._answered == self._submitted:
-            # Frameworks offer calls in order, so those after the last may only be queued.
-            offered = [call.position for call in self.calls if call.status is Status.OFFERED]
-            passed = [call for call in self.calls[: max(offered, default=0)] if call.status is None]
-            for call in passed or self.calls:
-                self.settle(call, Status.FAILED)
-
-    def _take_result(self, call: TurnCall, submission: Submission) -> None:
-        call.answer = answer = answer_for(call, submission, halted=self.halted)
-        call.handover = None
-        self._answered += 1
-        if answer.reply is not None and answer.reply.fatal:
-            self.halt()
-        if self._submitted < len(self.calls):
-            self._advance()  # which starts the wait for the others afresh
+    def _answered(self, call: TurnCall) -> None:
+        if call.reply is not None and call.reply.fatal and self._feeder is not None:
+            self.halted = True
+            self._feeder.halt()
         call.wake()
         self._close_unattended()
 
-    def _cancel_unstarted(self) -> None:
-        if self._attempts is not None:
-            self._attempts.halted = True
-        # Last first, so that none starts for another's having been cancelled.
-        for call in reversed(self.calls):
-            if call.position > self._submitted:
-                call.answer = HALTED
-                call.wake()
-            elif not call.started:
-                self._cancel(call)
-        self._close_unattended()
-
-    def _cancel(self, call: TurnCall) -> None:
-        if call.handover is not None and call.handover.open:
-            call.handover.end(Reply(failure=attempts.NOT_RUN))
-        elif call.answer is None and call.position <= self._submitted and self._batch is not None:
-            self._batch.cancel(call.position)
-
     @property
     def _is_done(self) -> bool:
-        return self._answered == (self._submitted if self.halted else len(self.calls))
+        return self.ended.is_set() if (feeder := self._feeder) is None else feeder.is_done
 
     def _close_unattended(self) -> None:
         """If every call has its answer and no task of the framework's waits, start one to close."""
-        if not self._waiting and self._batch is not None and self._loop and self._is_done:
+        if not self._waiting and self._batch is not None and self._is_done:
             batch, self._batch = self._batch, None
-            _CLOSING.add(task := self._loop.create_task(self._exit(batch)))
+            _CLOSING.add(task := asyncio.ensure_future(self._close(batch)))
             task.add_done_callback(_CLOSING.discard)
 
-    async def _close(self) -> None:
-        batch, self._batch = self._batch, None
-        await (self.ended.wait() if batch is None else self._exit(batch))
-
-    async def _exit(self, batch: DrivenBatch) -> None:
+    async def _close(self, batch: DrivenBatch) -> None:
         try:
             await batch.__aexit__(None, None, None)
         finally:
@@ -381,12 +302,9 @@ class Turn:
 
     def _end(self) -> None:
         # The framework may keep the turn for a call that it has yet to offer, but not its run.
-        self._look_again(None)
-        self._loop = self._attempts = self._deps = None
         self.ended.set()
-        for call in self.calls:
-            if call.answer is None:
-                call.answer = None if self._failure else HALTED
-                call.wake()
+        self._feeder = self._deps = None
+        for call in self.calls if self._failure else ():
+            call.wake()
         if self.on_end is not None:
             self.on_end()

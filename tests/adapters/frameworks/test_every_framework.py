@@ -510,3 +510,11 @@ async def test_a_list_from_a_reference_claims_each_of_its_keys(framework):
         [("names", {}), ("stamp", {"names": "{{call:1}}"}), ("read", {"name": "b"})]
     )
     assert outcome.texts[3] == "x"
+
+
+async def test_a_writes_audit_record_is_there_when_the_run_returns(framework):
+    shared = Orchestrator()
+    calls = [append("x", name) for name in "abc"]
+    await framework(Shop().tools, declare=DECLARE, orchestrator=shared).run(calls)
+    records = await shared.journal.audit()
+    assert [one["ok"] for one in records if one["event"] == "write"] == [True] * 3

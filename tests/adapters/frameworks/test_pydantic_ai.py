@@ -29,7 +29,7 @@ from typing_extensions import TypedDict
 
 from support.frameworks import numbered, pydantic_model, pydantic_texts
 from toolweave import Orchestrator, Verbatim
-from toolweave_adapters._frameworks import turn
+from toolweave_adapters._frameworks import feeder
 from toolweave_adapters.pydantic_ai import Toolweave
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20), pytest.mark.filterwarnings("error")]
@@ -184,7 +184,7 @@ async def test_a_call_kept_from_us_stops_the_writes_behind_it(monkeypatch):
         async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
             return "kept" if call.tool_name == "price" else await handler(args)
 
-    monkeypatch.setattr(turn, "ARRIVAL_TIMEOUT", 0.05)
+    monkeypatch.setattr(feeder, "ARRIVAL_TIMEOUT", 0.05)
     paid = []
     result = await agent_of(CHAIN, [price, pay], Outer()).run("Go.", deps=paid)
     assert paid == [] and "skipped" in pydantic_texts(result)[2]

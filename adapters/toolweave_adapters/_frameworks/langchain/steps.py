@@ -13,8 +13,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ..calls import Status, TurnCall
+from ..feeder import ARRIVAL_TIMEOUT
 from ..toolbox import Toolbox
-from ..turn import ARRIVAL_TIMEOUT
 from .messages import message_in, recall, turn_of
 
 _NO_TASK = str(UUID(int=0))

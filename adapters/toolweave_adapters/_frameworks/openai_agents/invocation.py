@@ -22,8 +22,9 @@ from toolweave.lowlevel import as_tool_error
 
 from ..answers import refusal
 from ..calls import Reply, Status, TurnCall
+from ..feeder import ARRIVAL_TIMEOUT
 from ..handover import Handover
-from ..turn import ARRIVAL_TIMEOUT, Turn
+from ..turn import Turn
 from ..values import snapshot
 from . import sdk
 from .intercept import without_views
@@ -103,7 +104,7 @@ class Invocation:
         if verdict.behavior["type"] == "reject_content":
             self.running = True
             if self._handover is not None:
-                self._handover.end(Reply(failure=verdict.behavior["message"]))
+                self._handover.drop(verdict.behavior["message"])
             else:
                 self._turn.abandon(call, alone=True)
         return verdict

@@ -1,0 +1,142 @@
+"""Feeds a turn's calls to an open batch, and takes their results. It lives on one event loop.
+
+Rules:
+
+1. A call is submitted once the framework has offered it, or said what became of it, and all calls
+   before it are submitted. Until then it takes no claim, slot or rate, so a framework that offers
+   only a few calls at a time cannot be stuck behind one that it has not offered.
+2. A call that the framework has dealt with stands in the batch as its value or its failure.
+3. Once the turn is halted, no other call starts. Running ones are the framework's to stop.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from toolweave import Call, Error, Submission
+from toolweave.lowlevel import DrivenBatch, Supplied
+
+from .answers import HALTED, answer_for
+from .attempts import NOT_RUN
+from .calls import Status, TurnCall
+
+ARRIVAL_TIMEOUT = 30.0
+"""Seconds for which an idle turn waits for a call that the framework has said nothing about."""
+
+_ERRORS = {
+    Status.FAILED: Error("tool_error", "Not run: the framework did not hand it over."),
+    Status.DENIED: Error("denied", "Not run: approval was denied."),
+}
+_NO_VALUE = Error("tool_error", "It has no value to refer to.")
+
+
+class Feeder:
+    """Submits `calls` to `batch` as they are settled, and gives each its answer.
+
+    Args:
+        has_policy: A policy will judge the arguments.
+        on_answer: Called with each call that has got its answer, or will never get one.
+    """
+
+    halted = False
+    _next_look: asyncio.Handle | None = None
+    # How many calls, from the first on, are settled and are submitted; and how many are answered.
+    _settled = _submitted = _answered = 0
+
+    def __init__(
+        self,
+        batch: DrivenBatch,
+        calls: Sequence[TurnCall],
+        has_policy: bool,
+        on_answer: Callable[[TurnCall], None],
+    ) -> None:
+        self._batch, self._calls = batch, calls
+        self._has_policy, self._on_answer = has_policy, on_answer
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_done(self) -> bool:
+        """Whether every call has its answer."""
+        return self._answered == len(self._calls)
+
+    def advance(self) -> None:
+        """Submit the calls now if all are settled, or else once this tick's have come."""
+        calls = self._calls
+        if self.halted or self._submitted == len(calls):
+            return
+        while self._settled < len(calls) and calls[self._settled].status is not None:
+            self._settled += 1
+        if self._settled == len(calls):
+            self._submit()
+        elif type(self._next_look) is not asyncio.Handle:  # none, or the timer for `_give_up`
+            self._look_again(self._loop.call_soon(self._submit))
+
+    def _look_again(self, handle: asyncio.Handle | None) -> None:
+        if self._next_look is not None:
+            self._next_look.cancel()
+        self._next_look = handle
+
+    def _submit(self) -> None:
+        start, needed = self._submitted, 0
+        for call in self._calls[start : self._settled]:
+            needed = max(needed, call.last_named)  # it must be planned with a later one it names
+            if call.position >= needed:
+                self._submitted = call.position
+        is_all = self._submitted == len(self._calls)
+        self._look_again(None if is_all else self._loop.call_later(ARRIVAL_TIMEOUT, self._give_up))
+        if ready := self._calls[start : self._submitted]:
+            submissions = self._batch.submit_all(map(self._for_batch, ready))
+            for call, submission in zip(ready, submissions, strict=True):
+                submission.on_done(partial(self._take_result, call, submission))
+
+    def _for_batch(self, call: TurnCall) -> Call | Supplied:
+        guarded = self._has_policy or callable(call.tool.options.get("confirm"))
+        submitted = call.for_batch(guarded=guarded)
+        if call.status is Status.OFFERED:
+            return submitted
+        if call.status in _ERRORS:
+            return Supplied(submitted, error=_ERRORS[call.status])
+        if call.status is Status.ELSEWHERE and call.referenced:
+            return Supplied(submitted, error=_NO_VALUE)
+        if call.status in (Status.DONE, Status.ELSEWHERE):
+            return Supplied(submitted, value=call.value)
+        return submitted
+
+    def _give_up(self) -> None:
+        """Nothing has happened for a long time. Other code may keep a call from us for good."""
+        if self._answered == self._submitted:
+            # Frameworks offer calls in order, so those after the last may only be queued.
+            offered = [call.position for call in self._calls if call.status is Status.OFFERED]
+            passed = [one for one in self._calls[: max(offered, default=0)] if one.status is None]
+            for call in passed or self._calls:
+                call.settle(Status.FAILED)
+            self.advance()
+
+    def _take_result(self, call: TurnCall, submission: Submission) -> None:
+        call.answer = answer_for(call, submission, halted=self.halted)
+        call.handover = None
+        self._answered += 1
+        self._on_answer(call)
+        self.advance()  # which starts the wait for the others afresh
+
+    def halt(self) -> None:
+        """Answer the calls that have not started, without starting them."""
+        if self.halted:
+            return
+        self.halted = True
+        self._look_again(None)
+        # Last first, so that none starts for another's having been cancelled.
+        for call in reversed(self._calls):
+            if call.position > self._submitted:
+                call.answer = HALTED
+                self._answered += 1
+                self._on_answer(call)
+            elif not call.started:
+                self.cancel(call)
+
+    def cancel(self, call: TurnCall) -> None:
+        """Stop one call, if it is in the batch and has no answer."""
+        if call.handover is not None and call.handover.drop(NOT_RUN):
+            return
+        if call.answer is None and call.position <= self._submitted:
+            self._batch.cancel(call.position)
