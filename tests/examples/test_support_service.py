@@ -56,29 +56,46 @@ def test_a_refund_is_streamed_paused_and_approved_by_a_later_request(service):
     assert steps[:2] == [("started", "get_order", None), ("finished", "get_order", None)]
     assert ("finished", "refund_order", "needs_approval") in steps
     assert steps[-1] == ("finished", "track_parcel", None)
-    request = {"position": 3, "tool": "refund_order", "arguments": {"order_id": 1001, "amount": 40}}
-    assert (last, turn["pending"]) == ("turn", [request])
+    (request,) = turn["pending"]
+    assert (last, request["tool"]) == ("turn", "refund_order")
+    assert request["arguments"] == {"order_id": 1001, "amount": 40}
 
-    def decide(token, position=3):
-        verdict = {"position": position, "approved": True}
-        return service.post(f"/approvals/{turn['batch']}", json=verdict, headers=as_(token))
+    def decide(token, **changes):
+        verdict = {"key": request["key"], "approved": True, **changes}
+        return service.post(f"/approvals/{request['batch']}", json=verdict, headers=as_(token))
 
     def waiting(token):
-        return [one["batch"] for one in service.get("/approvals", headers=as_(token)).json()]
+        return service.get("/approvals", headers=as_(token)).json()
 
-    assert (waiting("acme-supervisor"), waiting("globex-supervisor")) == ([turn["batch"]], [])
+    assert (waiting("acme-supervisor"), waiting("globex-supervisor")) == ([request], [])
     refused = [decide(token) for token in ("nobody", "acme-customer", "globex-supervisor")]
     assert [response.status_code for response in refused] == [401, 403, 404]
-    assert decide("acme-supervisor", position=1).status_code == 422
+    assert decide("acme-supervisor", key="1").status_code == 404
     assert order_of(service, "acme-customer")["refunded"] == 0
 
-    first, second = decide("acme-supervisor").json(), decide("acme-supervisor").json()
-    assert json.loads(first["messages"][-1]["content"])["data"] == "refunded 40"
-    assert first == second
+    def approve_less(_):
+        return decide("acme-supervisor", arguments={"order_id": 1001, "amount": 15})
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(approve_less, range(4)))
+    assert {answer.status_code for answer in answers} <= {200, 404}
+    done = min(answers, key=lambda answer: answer.status_code).json()
+    assert json.loads(done["messages"][-1]["content"])["data"] == "refunded 15"
     assert waiting("acme-supervisor") == []
-    assert order_of(service, "acme-customer")["refunded"] == 40
-    untouched = {"total": 95, "tracking_no": "GX-2", "refunded": 0}
+    assert order_of(service, "acme-customer")["refunded"] == 15
+    untouched = {"total": 95, "tracking_no": "GX-2", "refunded": 0, "note": ""}
     assert order_of(service, "globex-customer") == untouched
+
+
+def test_writes_that_overlap_each_commit_their_own_session(service):
+    def complain(_):
+        return chat(service, "acme-customer", "1001, 1002 and 7 came damaged")
+
+    with ThreadPoolExecutor(4) as pool:
+        events = [data for stream in pool.map(complain, range(4)) for _, data in stream]
+    errors = [one["error"] for one in events if one.get("tool") == "add_note" and "error" in one]
+    assert (errors.count(None), errors.count("tool_error")) == (8, 4)
+    assert order_of(service, "acme-customer")["note"] == "Damaged.\n" * 4
 
 
 def test_one_tenant_using_up_its_rate_does_not_slow_another(service):
