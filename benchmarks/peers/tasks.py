@@ -6,10 +6,12 @@ This replays what one model wrote for the same public tasks in each way, through
 streaming, on tools that answer as they did then. So the turns are the model's own, and the prompts
 are what toolweave sends today. All latency is simulated, in virtual time, and each call takes as
 long in every way. Every turn is charged for its whole prompt, definitions included, with no cache.
+A round is one tool latency, counted with equal latencies and a model that takes no time.
 """
 
 import argparse
 import asyncio
+import math
 from collections import Counter
 from functools import cache
 from importlib import import_module
@@ -30,6 +32,7 @@ WAYS: dict[str, tuple[str, dict[str, Any]]] = {
     "scripts": ("Sequential scripts", {"scripts": "only"}),
 }
 PACES = {"fast": Pace(0.3, 30_000, 200), "slow": Pace(1.5, 5_000, 40)}
+INSTANT = Pace(0, math.inf, math.inf)
 
 
 def written(turn: dict[str, Any], as_script: bool) -> list[Written]:
@@ -76,6 +79,9 @@ async def main(data: Path, latency: Latency, count: Count) -> None:
             for task in tasks:
                 total.update(await replay(task, way, pace, latency, count))
             seconds[way, name] = total.pop("Milliseconds") / 1000 / len(tasks)
+        for task in tasks:
+            stepped = await replay(task, way, INSTANT, Latency(1, 0, 0), count)
+            total["Rounds"] += round(stepped["Milliseconds"] / 1000)
         rows.append([label, *(f"{value:,}" for value in total.values())])
     print_table(f"Totals over {len(tasks)} tasks", ["The model writes", *total], rows)
 

@@ -6,7 +6,7 @@ run on the event loop, and which is killed if one takes more than 40 ms. `TooSlo
 caller to start over on a *patient* worker, whose steps run in a thread. Starting over repeats no
 call, because the script is deterministic and is given the replies that it had before.
 
-No process outlives its script or serves two, so there is nothing to close, share or fork.
+No process outlives its script or serves two, so there is nothing to close or share.
 """
 
 import os
@@ -18,7 +18,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cache, partial
 from importlib.resources import files
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -33,6 +33,8 @@ from pydantic_monty import (
 )
 
 from toolweave.lowlevel import current_runtime
+
+from ._limits import Stopped
 
 T = TypeVar("T")
 
@@ -142,7 +144,11 @@ class Worker:
         checkout = pool.checkout(
             limits=limits, os_policy=_OS_POLICY, assert_message_annotations=False
         )
-        self.session = self._exit.enter_context(checkout)
+        try:
+            self.session = self._exit.enter_context(checkout)
+        except RuntimeError as error:  # the system is out of processes or of file descriptors
+            cause = str(error).rpartition(": ")[2]
+            raise Stopped("script_error", f"No interpreter could be started: {cause}") from None
         self._pid = self.session.worker_pid
 
     def _close(self) -> None:
@@ -156,8 +162,17 @@ class Worker:
 class Workers(ExitStack):
     """Starts processes as they are needed. Leaving the `with` block ends them all."""
 
+    # Monty's client starts threads of its own once, and in a forked child waits for them forever.
+    _first_process: ClassVar[int | None] = None
+
     def __init__(self) -> None:
         super().__init__()
+        Workers._first_process = Workers._first_process or os.getpid()
+        if Workers._first_process != os.getpid():
+            raise RuntimeError(
+                "scripts cannot run in a process that was forked after its parent ran one; "
+                "fork first, or start processes with multiprocessing's 'spawn'"
+            )
         self._pools: dict[bool, Monty] = {}
 
     async def run(

@@ -1,14 +1,17 @@
 """What a script gives, and what it is told when it goes wrong."""
 
 import json
+import os
 from datetime import date
 
+import anyio
 import pytest
 from pydantic import BaseModel
 
 from support.script_world import World
 from toolweave import Decision, Media, Orchestrator, tool
 from toolweave_adapters.scripts import Session
+from toolweave_adapters.scripts._workers import Workers
 
 
 @pytest.fixture
@@ -197,3 +200,22 @@ def test_a_session_is_bytes_and_belongs_to_one_caller(world):
                 session.run_sync("n", caller=caller)
     with pytest.raises(ValueError, match="not what"):
         Session.load(world.orchestrator, b"\xff")
+
+
+def test_a_child_forked_after_a_script_is_refused_instead_of_hanging(run, monkeypatch):
+    assert run("1").ok
+    monkeypatch.setattr(Workers, "_first_process", os.getpid() + 1)
+    with pytest.raises(RuntimeError, match="forked"):
+        run("1")
+
+
+def test_temporal_refuses_scripts_and_says_why(world):
+    client = pytest.importorskip("temporalio.client")
+    from toolweave_adapters.temporal import TemporalOrchestrator
+
+    async def run():
+        unconnected = await client.Client.connect("127.0.0.1:1", lazy=True)
+        await Session(TemporalOrchestrator(world.orchestrator, unconnected)).run("get(1)")
+
+    with pytest.raises(TypeError, match=r"scripts .* in this process"):
+        anyio.run(run)
