@@ -1,5 +1,6 @@
 """Every Python example in the manual runs, and every link in it leads somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,8 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from support.provider import provider
+from support.wires import CHAT
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 NEEDS = {"sandbox.md": "bwrap"}
 
 RUNNER = """
@@ -27,20 +33,71 @@ asyncio.run(main())
 """
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return re.findall(pattern, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, program):
+def model(exchanges):
+    """Tracks order 8842, refunds it, and says how that went."""
+    if not exchanges:
+        parcel = {"tracking_no": "{{call:1.tracking_no}}"}
+        return [("a", "get_order", {"order_id": 8842}), ("b", "track", parcel)]
+    if len(exchanges) == 2:
+        return [("c", "refund", {"order_id": 8842})]
+    tracked, refund = (exchange.answer for exchange in exchanges[1:])
+    return f"{tracked['data']}: {refund.get('data') or refund['error']}"
+
+
+def python(arguments, folder, typed="", **variables):
+    """What the program prints. OpenAI's client in it reaches `model`, on loopback."""
+    with provider(CHAT, model) as server:
+        variables |= {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "test"}
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=folder,
+            env=os.environ | variables,
+            input=typed,
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def as_one_file(page, folder):
+    (folder / "shop.py").write_text("\n\n".join(blocks(page)), "utf-8")
+    return ["shop.py"]
+
+
+@pytest.mark.parametrize(("typed", "outcome"), [("y", "refunded"), ("", "denied")])
+def test_the_readme_talks_to_a_real_client(typed, outcome, tmp_path):
+    printed = python(as_one_file(README, tmp_path), tmp_path, typed + "\n")
+    assert printed == f"Run refund {{'order_id': 8842}}? [y/N] T1 is lost: {outcome}\n"
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    def timeless(text):
+        return re.sub(r"\d+\.\d s\b|[\d-]{10}T[\d:]{8}Z", "TIME", text)
+
+    page = ROOT / "docs" / "tutorial.md"
+    printed = python(as_one_file(page, tmp_path), tmp_path)
+    assert timeless(printed) == timeless("".join(blocks(page, "text")))
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in MANUAL if blocks(p) and p.stem != "tutorial"], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, program, request):
     if page.name in NEEDS:
         program(NEEDS[page.name])
+    # No example may export to a collector that happens to be running here.
+    variables = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}
+    if page.name == "redis.md":
+        variables["REDIS_URL"] = request.getfixturevalue("redis_server").url
     for index, block in enumerate(blocks(page)):
         (tmp_path / f"block{index:02}.txt").write_text(block, "utf-8")
-    done = subprocess.run(
-        [sys.executable, "-c", RUNNER], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    python(["-c", RUNNER], tmp_path, **variables)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -54,6 +111,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_the_readme_and_the_site_list_every_page():
+    readme, site = README.read_text("utf-8"), (ROOT / "mkdocs.yml").read_text("utf-8")
+    names = [page.name for page in MANUAL if page.name != "index.md"]
+    assert [name for name in names if f"docs/{name}" not in readme or f" {name}" not in site] == []

@@ -1,0 +1,78 @@
+# The site that `make docs` builds. Zensical reads this file.
+site_name: toolweave
+
+nav:
+  - Start:
+      - Overview: index.md
+      - tutorial.md
+      - recipes.md
+      - glossary.md
+      - install.md
+  - Tools:
+      - tools.md
+      - claims.md
+      - limits.md
+      - failures.md
+      - mcp.md
+      - openapi.md
+  - Models:
+      - providers.md
+      - streams.md
+      - frameworks.md
+      - batches.md
+      - references.md
+      - scripts.md
+  - Safety:
+      - permissions.md
+      - sandbox.md
+      - journal.md
+  - Production:
+      - tracing.md
+      - scaling.md
+      - redis.md
+      - temporal.md
+  - Test and measure:
+      - command-line.md
+      - lint.md
+      - bench.md
+      - evaluation.md
+  - Inside:
+      - performance.md
+      - architecture.md
+  - API reference:
+      - api/core.md
+      - api/providers.md
+      - api/integrations.md
+
+theme:
+  font: false # so that reading the manual sends no request to a font service
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [orchestrator, adapters]
+          options:
+            docstring_style: google
+            # Options that arrive through **options or a base class are not in the signature.
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+            filters: public
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
