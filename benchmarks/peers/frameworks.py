@@ -20,6 +20,7 @@ from langchain_core.tools import tool
 from langgraph import prebuilt
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.runtime import Runtime
 
 from toolweave import Call
 from toolweave_adapters.langchain import create_agent
@@ -32,7 +33,7 @@ from .measure import batch_of, cpu_seconds, print_table
 
 SECONDS, ROUNDS, SIZES = 0.1, 3, (1, 8, 64)
 DECLARE = {"read": {"reads": "note:{name}"}, "edit": {"writes": "note:{name}"}}
-SAVED, AGENT = "langgraph, with a checkpointer", "langchain"
+SAVED, SYNC, AGENT = "langgraph, with a checkpointer", "langgraph, sync", "langchain"
 
 # Each note is read, edited and read again, so the longest chain is three calls.
 MIXED = batch_of(
@@ -91,6 +92,19 @@ def saved_node(node: prebuilt.ToolNode) -> Driver:
     return run
 
 
+def sync_node(make: Callable[..., prebuilt.ToolNode]) -> Driver:
+    def read(name: str) -> str:
+        """Read a note."""
+        return name
+
+    node = make([read])
+
+    async def run(calls: Sequence[Call]) -> list[str]:
+        return [one.content for one in node.invoke([message(calls)], runtime=Runtime())]
+
+    return run
+
+
 def agent(create: Callable[..., Any], tools: list[Any], cap: int | None) -> Driver:
     class Scripted(GenericFakeChatModel):
         def bind_tools(self, *_: Any, **__: Any) -> Any:
@@ -111,6 +125,10 @@ def pair(peer: str, tools: list[Callable[..., Any]], *, safe: bool) -> tuple[Dri
     """The framework without toolweave, and with it."""
     if peer in PEERS:
         return driver(peer, tools, safe=safe, writes=["edit"]), woven(peer, tools)
+    if peer == SYNC:
+        return sync_node(prebuilt.ToolNode), sync_node(
+            partial(ToolNode, declare={"read": DECLARE["read"]})
+        )
     made = [tool(fn) for fn in tools]
     if peer == SAVED:
         return saved_node(prebuilt.ToolNode(made)), saved_node(ToolNode(made, declare=DECLARE))
@@ -159,9 +177,9 @@ async def main() -> None:
         [await wall(peer) for peer in (*PEERS, AGENT)],
     )
     print_table(
-        "CPU µs per call of a no-op async tool: the framework's + what toolweave adds",
+        "CPU µs per call of a no-op tool: the framework's + what toolweave adds",
         ["Batch of", *SIZES],
-        [await cpu(peer) for peer in (*PEERS, AGENT, SAVED)],
+        [await cpu(peer) for peer in (*PEERS, AGENT, SAVED, SYNC)],
     )
 
 
