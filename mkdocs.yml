@@ -33,6 +33,7 @@ nav:
       - temporal.md
   - Test and measure:
       - command-line.md
+      - check.md
       - lint.md
       - bench.md
       - evaluation.md
