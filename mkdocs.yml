@@ -1,5 +1,6 @@
 # The site that `make docs` builds. Zensical reads this file.
 site_name: toolweave
+use_directory_urls: false # so that site/index.html can be read without a server
 
 nav:
   - Start:
@@ -71,7 +72,12 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false
-            filters: public
+            # The second pattern is for members that only toolweave itself uses.
+            filters:
+              - "!^_"
+              - "!^(after_fork|buckets?|format_class|guards_service|latency|restore)$"
+            group_by_category: false
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -106,6 +106,7 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
+        assert page == README or not path.startswith(".."), f"the site has no {path}"
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
