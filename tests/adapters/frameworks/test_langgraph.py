@@ -19,6 +19,7 @@ from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
+from mcp.types import ToolAnnotations
 
 import toolweave
 from support.frameworks import ai_message
@@ -291,7 +292,9 @@ def test_what_a_tool_says_of_itself_needs_no_declaring(run, caplog):
         together.wait(5)
         return text
 
-    annotated = tool(look).model_copy(update={"metadata": {"readOnlyHint": True}})
+    hints = ToolAnnotations(read_only_hint=True).model_dump(exclude_none=True)
+    metadata = {"mcp": {"tool": {"annotations": hints}}}
+    annotated = tool(look).model_copy(update={"metadata": metadata})
     own = tool("peek")(toolweave.tool(look, reads="page:{text}"))
     calls = [("look", {"text": "a"}), ("look", {"text": "b"}), ("peek", {"text": "c"})]
     assert contents(run(ToolNode([annotated, own]), calls)) == [*"abc"]

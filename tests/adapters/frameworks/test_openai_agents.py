@@ -272,6 +272,15 @@ def erase() -> str:
 def fail() -> str:
     raise OSError("full")
 
+arrived = []
+
+@server.tool(annotations={"readOnlyHint": True})
+async def meet() -> str:
+    arrived.append(1)
+    while len(arrived) < 2:
+        await anyio.sleep(0.01)
+    return "met"
+
 server.run()
 """
 
@@ -294,6 +303,9 @@ async def test_the_tools_of_an_mcp_server_are_ordered_too():
 
         agent.model = openai_model(numbered([("fail", {}), calls[0]]))
         assert "skipped" in openai_texts(await Runner.run(agent, "Go."))[2]
+
+        agent.model = openai_model(numbered([("meet", {})] * 2))  # undeclared, but annotated
+        assert str(openai_texts(await Runner.run(agent, "Go."))).count("met") == 2
 
 
 async def test_arguments_that_a_policy_could_not_read_do_not_run():

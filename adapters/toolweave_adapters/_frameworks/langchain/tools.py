@@ -18,8 +18,7 @@ def learn(toolbox: Toolbox, tool: BaseTool, *, reviewed: bool = False) -> Declar
         tool.name,
         _parameters(tool),
         reviewed=reviewed,
-        # Where LangChain's MCP adapters keep a server's annotations.
-        read_only=(tool.metadata or {}).get("readOnlyHint") is True,
+        read_only=_is_annotated_read_only(tool.metadata or {}),
         function=getattr(tool, "coroutine", None) or getattr(tool, "func", None),
         model=tool.args_schema,
         read_value=_parsed,
@@ -38,6 +37,15 @@ def definition(
     return plain | {
         "function": function | {"description": description, "parameters": declared.shown}
     }
+
+
+def _is_annotated_read_only(metadata: dict[str, Any]) -> bool:
+    match metadata:
+        case {"mcp": {"tool": {"annotations": {"read_only_hint": True}}}}:  # from langchain.mcp
+            return True
+        case {"readOnlyHint": True} | {"read_only_hint": True}:  # from langchain-mcp-adapters
+            return True
+    return False
 
 
 def _parameters(tool: BaseTool) -> dict[str, Any]:
