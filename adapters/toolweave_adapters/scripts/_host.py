@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 
 import anyio
+import anyio.lowlevel
 
 from toolweave.lowlevel import current_runtime
 
@@ -16,7 +17,9 @@ from ._scout.scout import Scout
 from ._steps import NONE, OS_FUNCTIONS, SLEEP, VALUE, Question, Reply, read_system
 
 # A call that ends sooner than this costs less than looking past it would.
-_PATIENCE = 0.001
+_QUICK_CALL = 0.001
+# A call that waits for nothing ends within this many passes of the loop, and needs no timer.
+_LOOP_PASSES = 3
 _QUESTIONS_PER_CALL = 5
 _EXIT = Reply("SystemExit", "")
 
@@ -90,8 +93,12 @@ class LiveHost:
         self.line = step.line
         if step.submission is None:
             return await self._sleep(step)
-        if not step.submission.done:
-            submission = step.submission
+        submission = step.submission
+        for _ in range(_LOOP_PASSES):
+            if submission.done:
+                break
+            await anyio.lowlevel.checkpoint()
+        if not submission.done:
             await self.wait_until(lambda: submission.done)
         if step.was_declined:
             self.calls.submit(step)
@@ -106,7 +113,7 @@ class LiveHost:
         began = loop.now()
         if not self.scout.has_found:
             self._changed = loop.signal()
-            timer = loop.call_at(began + _PATIENCE, self.wake)
+            timer = loop.call_at(began + _QUICK_CALL, self.wake)
             try:
                 await self._changed.wait()
             finally:
