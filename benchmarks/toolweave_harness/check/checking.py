@@ -64,7 +64,7 @@ async def check(
         max_pairs: How many pairs of calls to run in both orders, at most.
 
     Raises:
-        InputError: The turns run no tool or write without leave, or `reset` or `state` raised.
+        InputError: A call is invalid, no tool ran, a write was not allowed, or a hook raised.
     """
     if not isinstance(tools, Orchestrator):
         tools = orchestrator_of(tools) or Orchestrator(tools)
@@ -143,7 +143,7 @@ def _not_covered(runner: Runner, runs: Sequence[TurnRun]) -> Iterator[str]:
     visible = {
         call.job.name
         for call in watched
-        if call.seen.touches or call.seen.programs or call.seen.servers or call.changed
+        if call.seen.touches or call.seen.programs or call.seen.servers
     }
     if idle := [name for name in runner.orchestrator.tools if name not in ran]:
         yield f"No turn ran {listing(idle)}."

@@ -1,16 +1,16 @@
 """Judges a watched run: reads that wrote, calls that met, and what stayed out of sight."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import networkx as nx
 
-from toolweave.lowlevel import READ, USE, conflict, fold, listing
+from toolweave.lowlevel import READ, USE, conflict, fold, listing, shorten
 
+from .meetings import meetings
 from .report import Finding
 from .running import TurnRun, Watched
-from .touches import Conflict, FileTouch, Touch, action_of, conflict_of
+from .touches import Conflict, FileTouch, Touch, action_of
 
 Ignored = Callable[[str], bool]
 """Whether the user has accepted findings about this thing."""
@@ -23,13 +23,11 @@ def reads_that_wrote(run: TurnRun, ignored: Ignored) -> Iterator[Finding]:
             continue
         written = [touch for touch in call.seen.touches if touch.writes]
         actions = {str(one): action_of(one) for one in written if not _is_used(one, call)}
-        if not written:  # or the state would only say it again, under a name that is not ignored
-            actions = {path: f"changed {path}" for path in call.changed}
+        actions |= {path: f"changed {path}" for path in call.changed}
         if things := [thing for thing in actions if not ignored(thing)]:
             tool = call.job.tool
             assert tool is not None
-            more = f" (and {len(things) - 1} more)" * (len(things) > 1)
-            problem = f"{call} counts as a read, and {actions[things[0]]}{more}."
+            problem = f"{call} counts as a read, and {actions[things[0]]}."
             yield Finding(
                 "read-wrote",
                 run.turn.number,
@@ -57,7 +55,11 @@ def overlaps(run: TurnRun, ignored: Ignored, unseen: list[str]) -> Iterator[Find
     Approval and `serial_writes` are no excuse, since they order the writes of one batch only.
     """
     number = run.turn.number
-    for (first, second), (verdict, ours, theirs) in _meetings(run, ignored).items():
+    calls = run.watched
+    touches = [[one for one in call.seen.touches if not ignored(str(one))] for call in calls]
+    met = meetings(touches, lambda a, b: _kept_apart(run, calls[a], calls[b]))
+    for (a, b), (verdict, ours, theirs) in met.items():
+        first, second = calls[a], calls[b]
         tools = first.job.name, second.job.name
         if verdict is Conflict.MAYBE:
             names = " and ".join(sorted(tools)) if tools[0] != tools[1] else f"calls of {tools[0]}"
@@ -74,49 +76,6 @@ def overlaps(run: TurnRun, ignored: Ignored, unseen: list[str]) -> Iterator[Find
         yield Finding("overlap", number, tools, positions, thing, run.scrub(problem), fix)
 
 
-def _meetings(
-    run: TurnRun, ignored: Ignored
-) -> dict[tuple[Watched, Watched], tuple[Conflict, Touch, Touch]]:
-    """For each two calls that nothing keeps apart, the surest conflict between their touches."""
-    touched: dict[str, list[tuple[int, Touch]]] = defaultdict(list)
-    for index, call in enumerate(run.watched):
-        for touch in call.seen.touches:
-            if not ignored(str(touch)):
-                for name in _filed_under(touch):
-                    touched[name].append((index, touch))
-    found: dict[tuple[int, int], tuple[Conflict, Touch, Touch]] = {}
-    apart: dict[tuple[int, int], bool] = {}
-    for index, call in enumerate(run.watched):
-        for write in (one for one in call.seen.touches if one.writes and not ignored(str(one))):
-            for other, touch in (one for name in _sought_under(write) for one in touched[name]):
-                pair = min(index, other), max(index, other)
-                if index == other or not (verdict := conflict_of(write, touch)):
-                    continue
-                if pair not in apart:
-                    apart[pair] = _kept_apart(run, run.watched[pair[0]], run.watched[pair[1]])
-                if not apart[pair] and (pair not in found or found[pair][0] < verdict):
-                    found[pair] = (
-                        (verdict, write, touch) if index < other else (verdict, touch, write)
-                    )
-    return {(run.watched[a], run.watched[b]): found[a, b] for a, b in sorted(found)}
-
-
-def _filed_under(touch: Touch) -> Iterator[str]:
-    """Files are indexed by path, since a call may touch thousands."""
-    if not isinstance(touch, FileTouch):
-        yield touch.place
-        return
-    yield (path := touch.path)
-    while path != (path := os.path.dirname(path)):
-        yield f"under {path}"
-
-
-def _sought_under(write: Touch) -> list[str]:
-    if not isinstance(write, FileTouch):
-        return [write.place]
-    return [write.path, os.path.dirname(write.path), *[f"under {write.path}"] * write.tree]
-
-
 def _kept_apart(run: TurnRun, first: Watched, second: Watched) -> bool:
     if conflict(first.job.keys, second.job.keys):
         return True
@@ -127,12 +86,11 @@ def _kept_apart(run: TurnRun, first: Watched, second: Watched) -> bool:
 def out_of_sight(run: TurnRun) -> Iterator[str]:
     """What this turn's calls did, or were meant to do, that the check cannot vouch for."""
     turn = run.turn
-    failures = {at: one.error for at, one in run.results.items() if one.error is not None}
-    stopped = {at: f"did not run: {why}" for at, why in turn.refused.items()}
-    stopped |= {at: f"ended as {one.code}: {one.message}" for at, one in failures.items()}
-    for position, how in sorted(stopped.items()):
-        call = f"call {position} ({turn.calls[position].name})"
-        yield f"In turn {turn.number}, {call} {how.splitlines()[0][:200]}"
+    for position, result in run.results.items():
+        if (error := result.error) is not None:
+            how = shorten(error.message.partition("\n")[0], 200)
+            call = f"call {position} ({result.name})"
+            yield f"In turn {turn.number}, {call} ended as {error.code}: {how}"
     for one in run.watched:
         name, tool = one.job.name, one.job.tool
         if tool is not None and tool.options.get("sandbox"):

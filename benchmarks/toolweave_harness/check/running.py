@@ -39,8 +39,7 @@ class Turn:
         number: Its place among the turns, from 1.
         calls: By position.
         needs: An edge from each call to those that use its value or need its success.
-        refused: Why a call cannot run as written, by position.
-        order: The positions of the other calls, in the order that gives the batch its meaning.
+        order: The positions, in the order that gives the batch its meaning.
     """
 
     def __init__(
@@ -54,12 +53,12 @@ class Turn:
         self.needs.add_edges_from(
             (a, b) for a, b, edge in plan.edges(data=True) if edge["kind"] != "resource"
         )
-        self.refused = {at: node["error"] for at, node in plan.nodes(data=True) if node["error"]}
-        for position in list(self.refused):
-            for later in nx.descendants(self.needs, position):
-                self.refused.setdefault(later, f"it depends on call {position}")
-        ordered = nx.lexicographical_topological_sort(plan)
-        self.order = [position for position in ordered if position not in self.refused]
+        # Or samples that a change of the tools has outdated would go on passing.
+        for position, node in plan.nodes(data=True):
+            if node["error"]:
+                call = f"call {position} ({node['name']})"
+                raise InputError(f"in turn {number}, {call} cannot run: {node['error']}")
+        self.order = list(nx.lexicographical_topological_sort(plan))
 
     def renumbered(self, orchestrator: Orchestrator, order: Sequence[int]) -> Iterator[Call]:
         """The calls at these positions, with their references following them to their places."""

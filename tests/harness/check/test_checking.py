@@ -62,14 +62,16 @@ def test_the_items_of_one_call_are_told_apart(checked):
     assert "item 0 (save) wrote file:a, and call 2, item 2 (save) wrote" in finding.problem
 
 
-def test_calls_that_did_not_run_are_listed(checked):
-    tools = [SAVE, tool(load, reads="file:{name}"), tool(lambda: 1, name="idle")]
-    calls = "nope", ("save", {"name": "{{call:1}}"}), ("load", {"name": "absent"})
-    unseen = checked(tools, *calls).unseen
-    assert unseen[0].startswith("In turn 1, call 1 (nope) did not run: unknown_tool")
-    assert unseen[1] == "In turn 1, call 2 (save) did not run: it depends on call 1"
-    assert unseen[2].startswith("In turn 1, call 3 (load) ended as tool_error")
-    assert "No turn ran save, idle." in unseen
+def test_failed_calls_and_idle_tools_are_listed(checked):
+    unseen = checked([SAVE, tool(load, reads="file:{name}")], ("load", {"name": "absent"})).unseen
+    assert unseen[0].startswith("In turn 1, call 1 (load) ended as tool_error")
+    assert "No turn ran save." in unseen
+
+
+def test_an_outdated_sample_is_refused_before_anything_runs(checked):
+    with pytest.raises(InputError, match=r"call 2 \(save\) cannot run: invalid_arguments"):
+        checked([SAVE], SAVING, ("save", {"title": "a"}))
+    assert not Path("a").exists()
 
 
 def test_a_check_that_ran_nothing_does_not_pass(checked):

@@ -117,6 +117,7 @@ def touches(sql, system="postgresql", **values):
         ("replace into `a` values (%s)", "mysql", "a", ""),
         ("select 'delete from a' from b", "some other system", "", "b"),
         ("savepoint one", "sqlite", "", ""),
+        ("pragma foreign_keys = on; savepoint one; select * from a", "sqlite", "", "a"),
     ],
 )
 def test_the_tables_of_a_statement(sql, system, written, read):
@@ -125,7 +126,16 @@ def test_the_tables_of_a_statement(sql, system, written, read):
     assert "".join(sorted({one.table for one in seen} - set(written))) == read
 
 
-@pytest.mark.parametrize("sql", ["call refund(1)", "select from where (", "(" * 5000])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "call refund(1)",
+        "explain analyze delete from a",
+        "pragma user_version = 2",
+        "select from where (",
+        "(" * 5000,
+    ],
+)
 def test_a_statement_that_cannot_be_read_is_not_taken_for_harmless(sql, caplog):
     assert touches(sql) is None
     assert caplog.text == ""

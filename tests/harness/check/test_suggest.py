@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
@@ -92,6 +93,16 @@ def test_it_meets_the_keys_that_other_tools_have_for_the_same_table(checked):
     (suggestion,) = checked([declared, totals], *calls).declarations
     assert suggestion.options == {"reads": ["db:orders", "order:"]}
     assert checked([declared, tool(totals, **suggestion.options)], *calls).ok
+
+
+def test_a_temporary_folder_is_no_key(checked):
+    def convert() -> None:
+        with TemporaryDirectory() as folder:
+            Path(folder, "pages").mkdir()
+            Path(folder, "pages", "1").write_text("text")
+        note("out")
+
+    assert checked([convert], "convert").declarations[0].options == {"writes": "file:notes/out.txt"}
 
 
 def test_many_files_become_their_folder(checked):

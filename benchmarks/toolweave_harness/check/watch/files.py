@@ -91,6 +91,8 @@ class FileLog:
             # Two writes within one tick of the file system's clock may leave the same stamp.
             if (path := self.expect_change(arguments[0])) and arguments[2] & os.O_TRUNC:
                 self._rewritten.add(path)
+        elif event == "open" and arguments[1] is None and not os.path.lexists(arguments[0]):
+            return  # `os.open` leaves its `dir_fd` out of the event, so the name is not from here
         elif path := _real(arguments[0] or "."):
             self._read[path] = None
 

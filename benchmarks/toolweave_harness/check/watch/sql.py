@@ -27,7 +27,8 @@ _DIALECTS = {
 }
 # These act on the connection or the transaction, and on no data.
 _NO_DATA = re.compile(
-    r"\s*(begin|start|commit|end|rollback|savepoint|release|set|reset|show|pragma|use|explain)\b",
+    r"\s*(begin|start|commit|end|rollback|savepoint|release|set|reset|show|use"
+    r"|explain(?![\s(]+analy[sz]e)|pragma(?!.*(user_version|application_id)\s*[=(]))\b",
     re.IGNORECASE,
 )
 _REPLACE = re.compile(r"^\s*replace\b", re.IGNORECASE)
@@ -59,7 +60,7 @@ class SqlReader:
                 trees = sqlglot.parse(text, dialect if sqlglot.Dialect.get(dialect) else None)
         except (sqlglot.errors.SqlglotError, RecursionError):
             return None
-        if any(isinstance(tree, exp.Command) for tree in trees):
+        if any(_is_opaque(tree) for tree in trees):
             return None
         return [touch for tree in trees if tree for touch in self._of(tree, database)]
 
@@ -125,6 +126,10 @@ class SqlReader:
             return None
         names = (f"{table.removesuffix('s')}_{column}", column)
         return next((fold(self._values[name]) for name in names if name in self._values), None)
+
+
+def _is_opaque(tree: exp.Expr | None) -> bool:
+    return isinstance(tree, exp.Command | exp.Pragma) and not _NO_DATA.match(tree.sql())
 
 
 def _columns(owner: exp.Expr, writes: bool) -> frozenset[str] | None:
