@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from toolweave import tool
+from toolweave_adapters.sandbox import Workers
 from toolweave_harness.check.watch import files
 
 
@@ -135,3 +136,12 @@ def test_it_says_what_it_cannot_see_of_a_program(checked, monkeypatch):
     report = checked([reading(lambda: os.system("TOKEN=hunter2 cat a"))], "look")
     assert report.unseen[0].startswith("look ran cat. Of a program, only writes")
     assert "files to compare" in report.unseen[1]
+
+
+def test_a_tool_in_another_process_is_said_to_be_unwatched(checked):
+    Path("elsewhere.py").write_text("def count() -> int:\n    return 1\n")
+    importlib.invalidate_caches()
+    count = tool(importlib.import_module("elsewhere").count, reads=[], sandbox=Workers(processes=1))
+    report = checked([count], "count")
+    assert report.ok
+    assert report.unseen[0] == "count runs in a sandbox, where nothing is watched."
