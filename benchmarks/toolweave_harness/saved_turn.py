@@ -44,13 +44,23 @@ def read_turn(file: str) -> SavedTurn:
 
 
 def read_turns(file: str | Path) -> list[SavedTurn]:
-    """The one turn that `read_turn` would give, or one on each line."""
+    """The one turn that `read_turn` would give, one on each line, or a list of lists of calls."""
     text = read_text(file)
+    first, _, rest = text.strip().partition("\n")
+    if not first or (rest and _is_json(first)):
+        return [as_turn(one.value, f"{file}, line {one.line}") for one in json_lines(text, file)]
+    saved = decode(text, file, None)
+    if isinstance(saved, list) and saved and all(isinstance(one, list) for one in saved):
+        return [as_turn(one, f"{file}, turn {number}") for number, one in enumerate(saved, 1)]
+    return [as_turn(saved, str(file))]
+
+
+def _is_json(text: str) -> bool:
     try:
-        json.loads(text.strip().partition("\n")[0] or "[]")
-    except (ValueError, RecursionError):  # the first line is no whole value
-        return [as_turn(decode(text, file, None), str(file))]
-    return [as_turn(one.value, f"{file}, line {one.line}") for one in json_lines(text, file)]
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def as_turn(saved: Any, where: str) -> SavedTurn:
