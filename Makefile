@@ -8,7 +8,7 @@ PYTEST := -m pytest -n 3 --dist loadfile
 CORE_TESTS := tests/core $(addprefix tests/adapters/,common providers openapi)
 EXTRAS_TESTS := $(addprefix tests/adapters/,frameworks mcp openapi redis scripts temporal) \
 	tests/released tests/harness/check tests/harness/bench/test_report.py
-CORE_EXTRAS := openapi,redis
+CORE_EXTRAS := openapi,redis,scripts
 
 .PHONY: demo test lint docs test-install test-lowest test-newest constraints bench bench-all soak
 
@@ -57,7 +57,7 @@ COMPILE := $(UV) pip compile pyproject.toml --python-version 3.11 --no-annotate 
 	--custom-compile-command 'make constraints'
 constraints:
 	$(COMPILE) --extra dev --universal -o constraints.txt
-	$(BIN)/python .ci/floors.py core | $(COMPILE) --extra openapi --extra redis --extra test \
+	$(BIN)/python .ci/floors.py core | $(COMPILE) --extra openapi --extra redis --extra scripts --extra test \
 		-c - -o constraints-lowest.txt
 	$(BIN)/python .ci/floors.py extras | $(COMPILE) --extra all --extra test \
 		-c - -o constraints-lowest-extras.txt
