@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from peers.durable_server import temporal_server
 from support.provider import provider
 from support.wires import CHAT
 
@@ -65,6 +66,12 @@ def python(arguments, folder, typed="", **variables):
     return done.stdout
 
 
+@pytest.fixture
+def temporal_address(program):
+    with temporal_server(program("temporal")) as address:
+        yield address
+
+
 def as_one_file(page, folder):
     (folder / "shop.py").write_text("\n\n".join(blocks(page)), "utf-8")
     return ["shop.py"]
@@ -95,6 +102,8 @@ def test_examples_run(page, tmp_path, program, request):
     variables = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}
     if page.name == "redis.md":
         variables["REDIS_URL"] = request.getfixturevalue("redis_server").url
+    if page.name == "temporal.md":
+        variables["TEMPORAL_ADDRESS"] = request.getfixturevalue("temporal_address")
     for index, block in enumerate(blocks(page)):
         (tmp_path / f"block{index:02}.txt").write_text(block, "utf-8")
     python(["-c", RUNNER], tmp_path, **variables)
@@ -110,6 +119,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_escapes_being_run(page):
+    languages = set(re.findall(r"^ *```(.*)", page.read_text("utf-8"), re.MULTILINE))
+    assert languages <= {"", "json", "python", "sh", "text"}
 
 
 def test_the_readme_and_the_site_list_every_page():
