@@ -160,8 +160,14 @@ def create_agent(
     adds as the agent runs.
 
     Args:
-        declare, orchestrator, caller, references: As for `ToolweaveMiddleware`.
-        model, tools, middleware, options: As for LangChain's `create_agent`.
+        model: As for LangChain's `create_agent`.
+        tools: As for LangChain's `create_agent`.
+        declare: As for `ToolweaveMiddleware`.
+        orchestrator: As for `ToolweaveMiddleware`.
+        caller: As for `ToolweaveMiddleware`.
+        references: As for `ToolweaveMiddleware`.
+        middleware: Your own, without `ToolweaveMiddleware`.
+        options: The other options of LangChain's `create_agent`.
     """
     ours = _Ordering(
         declare=declare, orchestrator=orchestrator, caller=caller, references=references

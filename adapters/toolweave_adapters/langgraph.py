@@ -32,11 +32,16 @@ class ToolNode(prebuilt.ToolNode):
         ```
 
     Args:
+        tools: Functions or LangChain tools.
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
         orchestrator: The one whose claims, limits, policy, middleware, journal and traces are to
             be shared. Drop-ins that are given none share one.
         caller: Says who asks, given the graph's `context`, which is also `deps`.
         references: False takes all arguments as they are written.
+        wrap_tool_call: As for LangGraph's node.
+        awrap_tool_call: As for LangGraph's node.
+        messages_key: As for LangGraph's node.
+        options: The other options of LangGraph's node.
 
     Attributes:
         toolbox: Its options and declarations, for toolweave's own use.

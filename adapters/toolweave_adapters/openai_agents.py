@@ -41,6 +41,7 @@ def weave(
         ```
 
     Args:
+        agent: An agent of the OpenAI Agents SDK.
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
         orchestrator: The one whose claims, limits, policy, middleware, journal and traces are to
             be shared. Drop-ins that are given none share one.

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from ._base.caller import identity_of
 from ._base.calls import Call
 from ._base.options import ResumeOptions, RunOptions, Sizes
 from ._base.requests import Approver, Decisions, Middleware, Policy, Request
 from ._base.results import Results
 from ._base.text import listing
+from ._execution import nested
 from ._execution.batch import Batch
 from ._execution.engine import Engine, Shared, register
 from ._execution.feed import Calls, feed
@@ -21,7 +21,6 @@ from ._execution.run import Run
 from ._journal.ids import check_id
 from ._journal.memory import MemoryJournal
 from ._journal.protocol import Journal
-from ._journal.stored import StoredBatch
 from ._loop.backend import current_time
 from ._loop.blocking import run_blocking
 from ._planning.config import Config
@@ -161,7 +160,7 @@ class Orchestrator:
         return self._engine.config.sizes
 
     def with_tools(self, tools: Iterable[Callable[..., Any]]) -> Self:
-        """An orchestrator of other tools that shares this one's claims, limits and settings."""
+        """An orchestrator of other `tools` that shares this one's claims, limits and settings."""
         other, engine = copy(self), self._engine
         other._engine = replace(engine, config=replace(engine.config, tools=register(tools)))
         return other
@@ -173,7 +172,7 @@ class Orchestrator:
         return self._engine.config.offered(only, untrusted)
 
     def plan(self, calls: Iterable[Call], **options: Unpack[RunOptions]) -> Plan:
-        """What each call would wait for under the options of `run`. This runs nothing."""
+        """What each of the `calls` would wait for under the `options` of `run`. Runs nothing."""
         check_options(options, RunOptions)
         return Plan(Planner(self._engine.config, options).add(list(calls)))
 
@@ -200,7 +199,7 @@ class Orchestrator:
         return Batch(partial(self._make_run, self._engine, options), partial(feed, calls=calls))
 
     def open(self, **options: Unpack[RunOptions]) -> OpenBatch:
-        """A batch to `submit` calls to one at a time, with the options of `run`. Use `async with`.
+        """A batch to `submit` calls to one by one, with the `options` of `run`. Use `async with`.
 
         Example:
             ```python
@@ -236,6 +235,12 @@ class Orchestrator:
         await run.reopen(decisions)
         return await run.outcome()
 
+    def resume_sync(
+        self, results_id: str, decisions: Decisions, **options: Unpack[ResumeOptions]
+    ) -> Results:
+        """`resume` for code that is not async. It takes `results_id`, `decisions`, `options`."""
+        return run_blocking(self.resume(results_id, decisions, **options))
+
     def start_resume(
         self, results_id: str, decisions: Decisions, **options: Unpack[ResumeOptions]
     ) -> Batch:
@@ -248,16 +253,10 @@ class Orchestrator:
 
         Args:
             caller: List only this caller's. Without it, each request's `caller` is the text by
-                which audit records know its caller.
+                which audit records know its caller, with that caller's `id` and `tenant` as
+                attributes.
         """
-        requests: list[Request] = []
-        for batch_id in await self.journal.paused():
-            stored = StoredBatch(await self.journal.load(batch_id))
-            if stored.pause and (caller is None or stored.batch["caller"] == identity_of(caller)):
-                requests += stored.pending(
-                    batch_id, stored.batch["caller"] if caller is None else caller
-                )
-        return requests
+        return await nested.pending(self._engine, caller)
 
     def statistics(self) -> Statistics:
         """Which calls hold claims and limits now, and which wait for them, over all batches."""

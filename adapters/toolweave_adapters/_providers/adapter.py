@@ -231,7 +231,7 @@ class Adapter:
         return TurnBatch(ResumedTurn(self._settings, results_id, decisions, options, session))
 
     def calls(self, source: Any) -> list[Call]:
-        """The calls in a response, a message or a list of events. Nothing runs."""
+        """The calls in `source`: a response, a message or a list of events. Nothing runs."""
         settings = self._settings
         # With a key, the ids that have to be made up are the same each time.
         calls = CallList(settings, {"key": "calls", "references": settings.references})

@@ -59,10 +59,13 @@ def load_tools(
     prefix: str | None = None,
     max_reply_size: int = 10_000_000,
 ) -> list[Tool[..., Any]]:
-    """One tool for each operation of an API, named by its `operationId`::
+    """One tool for each operation of an API, named by its `operationId`.
 
+    Example:
+        ```python
         client = httpx.AsyncClient(base_url="https://shop.example/v1", auth=auth)
         orchestrator = Orchestrator(load_tools("openapi.json", client))
+        ```
 
     GET, HEAD and OPTIONS read the API, and the other methods write it. PUT and DELETE are
     idempotent, and every value is untrusted. An operation that cannot be made a tool is left out,

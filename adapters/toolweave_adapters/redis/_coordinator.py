@@ -37,7 +37,7 @@ class RedisCoordinator:
         self._workers: dict[int, Worker] = {}
 
     async def acquire(self, request: LeaseRequest) -> Lease:
-        """What an orchestrator calls before each attempt that has named claims or limits."""
+        """Take the claims and limits of `request`. An orchestrator calls it before an attempt."""
         worker = self._worker()
         lease = RedisLease(worker, request)
         try:

@@ -1,6 +1,7 @@
 """Who a batch runs for. Any object can be a caller; these functions read its id and scopes."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
@@ -24,6 +25,20 @@ class Caller:
     id: str
     scopes: Collection[str] = ()
     tenant: str | None = None
+
+
+class Identity(str):
+    """The text by which the journal knows a caller, with the parts to look that caller up by."""
+
+    @property
+    def id(self) -> str:
+        """The caller's `id`, as text."""
+        return re.split(r" \((?!\()", self, maxsplit=1)[0].replace("((", "(")
+
+    @property
+    def tenant(self) -> str | None:
+        """The caller's `tenant`, as text, if it has one."""
+        return self.partition(" (tenant ")[2][:-1] or None
 
 
 def _optional(value: Any, name: str) -> Any:

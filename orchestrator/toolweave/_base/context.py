@@ -20,11 +20,14 @@ class Context(Generic[Deps]):
     """What a tool can know about the call that it serves.
 
     A parameter of this type is filled in, and the model does not see it. `Context[Shop]` gives
-    `deps` the type `Shop`::
+    `deps` the type `Shop`.
 
+    Example:
+        ```python
         @tool(reads="order:")
         def my_orders(context: Context[Shop]) -> list[Order]:
             return context.deps.orders_of(context.caller)
+        ```
 
     Attributes:
         caller: As given to `run`.

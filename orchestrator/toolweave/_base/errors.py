@@ -75,7 +75,8 @@ class Refusal(Exception):
 
 
 def outcome_unknown(cause: str, retryable: bool = False) -> Error:
-    """The error of a write that may have been carried out. `cause` is a sentence."""
+    """The error of a write that may have been carried out. `cause` says what happened."""
+    cause += "" if cause.endswith((".", "!", "?")) else "."
     return Error(
         "outcome_unknown", f"{cause} It may or may not have taken effect.", retryable, CHECK
     )

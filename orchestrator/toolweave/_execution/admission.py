@@ -9,6 +9,7 @@ from .._planning.job import Job
 from .._scheduling.scheduler import Step
 from . import replay
 from .call_state import CallState
+from .lifetime import WITHDRAWN
 from .state import RunState
 
 NOT_EARLY = Error("not_early", "Not run: only a harmless read may start before it is reached.")
@@ -39,6 +40,8 @@ def enter(run: RunState, call: CallState) -> None:
     elif run.aborted is not None:
         if not (run.keyed and replay.answer_from_journal(run, call)):
             run.scheduler.answer(call.step, run.aborted)
+    elif run.withdrawn and call.job.position in run.withdrawn:
+        run.scheduler.answer(call.step, WITHDRAWN)
     elif not call.job.sources:
         admit(run, call)
 

@@ -6,6 +6,7 @@ from functools import partial
 from .._base.calls import Error
 from .._base.requests import Decision
 from .._base.text import shorten
+from .._journal.format import portable, shown_arguments
 from .._permissions.approval import PAUSED, Paused, denial, obtain_decision
 from .._permissions.policy import apply_policy, request_for
 from .._planning.redaction import revealed
@@ -20,10 +21,11 @@ def ask(run: RunState, call: CallState) -> None:
     if call.step.answered:
         return
     run.note_wait(call, call.step.take_wait())
+    ruled_on = call.job.arguments
     if run.keyed and (decision := stored_decision(run, call)) is not None:
-        _decided(run, call, decision)
+        _decided(run, call, decision, ruled_on)
     elif run.approve is not None:
-        call.task = run.in_background(partial(_await_decision, run, call))
+        call.task = run.in_background(partial(_await_decision, run, call, ruled_on))
     else:
         request = request_for(run.info, call, run.writer.note_request(call))
         run.pending = run.pending or []
@@ -31,7 +33,7 @@ def ask(run: RunState, call: CallState) -> None:
         run.scheduler.pause(call.step, PAUSED)
 
 
-async def _await_decision(run: RunState, call: CallState) -> None:
+async def _await_decision(run: RunState, call: CallState, ruled_on: object) -> None:
     assert run.approve is not None
     try:
         decision = await obtain_decision(run.approve, run.info, call)
@@ -42,30 +44,30 @@ async def _await_decision(run: RunState, call: CallState) -> None:
         if decision is None:
             run.scheduler.pause(call.step, PAUSED)
         else:
-            _decided(run, call, decision)
+            _decided(run, call, decision, ruled_on)
 
 
-def _decided(run: RunState, call: CallState, decision: Decision) -> None:
+def _decided(run: RunState, call: CallState, decision: Decision, ruled_on: object) -> None:
+    """`ruled_on` is the arguments that the policy saw, which may not be those that are to run."""
     call.decision = decision
     error = denial(decision)
     if error is None and decision.arguments is not None:
         error = change_arguments(run, call, decision)
-        if error is None and run.policy is not None:
-            call.task = run.in_background(partial(_consult_again, run, call))
-            return
-    _go_on(run, call, error)
+    if error is None and run.policy is not None and call.job.arguments is not ruled_on:
+        call.task = run.in_background(partial(_consult_again, run, call))
+    else:
+        _go_on(run, call, error)
 
 
 def change_arguments(run: RunState, call: CallState, decision: Decision) -> Error | None:
     """Give the call the arguments that were approved. Returns its refusal, if they are invalid."""
     job, secrets = call.job, run.info.secrets
-    call.proposed, before = secrets.resolved(job), revealed(job.arguments)
+    call.proposed = secrets.resolved(job)
     # A value that came back as it was shown has been validated, which may not bear repeating.
-    given = revealed(dict(decision.arguments or {}))
-    for name in given.keys() & before.keys():
-        if given[name] == before[name] and (key := job.given_as(name)):
-            given[name] = job.given[key]
-    run.planner.replace_arguments(job, given)
+    given, shown = revealed(dict(decision.arguments or {})), shown_arguments(job)
+    masked = secrets.masked(job)
+    kept = [n for n in shown if n in given and portable(given[n]) in (shown[n], masked.get(n, ...))]
+    run.planner.replace_arguments(job, {n: given[n] for n in given if n not in kept}, kept)
     secrets.learn(job)
     if (error := refusal_of(run, job)) is not None:
         call.note = "The person who approved this call changed its arguments."

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from weakref import ref
 
 from .._base.calls import Error
 from .._base.errors import Refusal
+from .._base.requests import Request
 from .._loop.backend import AsyncioRuntime, Scope
 from .._loop.signals import raised_by_signal
 from .._loop.threads import ThreadCall
@@ -20,7 +21,7 @@ from .._tools.finishing import PLAIN, finish_async
 from .._tools.tool import AnyTool
 from .call_state import CallState
 from .grant import Grant
-from .invocation import context_for, result_with, through
+from .invocation import context_for, result_with, through, took_effect
 from .lifetime import LINEAGE, Lifetime
 from .retry import LOST, failure_of
 from .state import RunState
@@ -64,6 +65,7 @@ class Attempt:
         began: When the tool was called.
         over: The tool has returned or raised, or never will be called.
         thread: For a sync tool, its call in a thread.
+        nested: By the id of each batch that is paused inside the tool, that batch's requests.
     """
 
     __slots__ = (
@@ -74,6 +76,7 @@ class Attempt:
         "began",
         "call",
         "grant",
+        "nested",
         "over",
         "run",
         "stopped",
@@ -90,6 +93,7 @@ class Attempt:
         self.began: float | None = None
         self.over = self._entered = False
         self.thread: ThreadCall | None = None
+        self.nested: dict[str, Sequence[Request]] | None = None
         self._scope: Scope | None = None
         self._task: asyncio.Task[None] | None = None
         call.live = (*call.live, self)
@@ -141,9 +145,7 @@ class Attempt:
                 with self._scope:
                     arguments = self._begin()
                     if run.engine.middleware:
-                        call_tool = partial(self._call_tool, arguments)
-                        request = request_for(run.info, call)
-                        value = await through(run.engine.middleware, request, call_tool)
+                        value = await self._through_middleware(arguments)
                     elif tool.is_async:
                         given = await tool.run(**arguments)
                         value = given if type(given) in PLAIN else await finish_async(given)
@@ -210,7 +212,7 @@ class Attempt:
         arguments = job.arguments
         # A tool may change what it is given, which its record and its next attempt must not see.
         if job.writes or call.decision is not None:
-            arguments = job.copy_arguments()
+            job.arguments = job.copy_arguments()
         elif call.attempts > 1:
             arguments = tool.signature.validate(job.given)
         if tool.signature.context is not None:
@@ -222,10 +224,34 @@ class Attempt:
         if not self.over and self.stopped is None:
             self.run.attempt(self.call)
 
-    def _call_tool(self, arguments: dict[str, Any]) -> Awaitable[Any]:
-        if self.tool.is_async:
-            return finish_async(self.tool.run(**arguments))
-        return self._in_thread(arguments)
+    async def _through_middleware(self, arguments: dict[str, Any]) -> Any:
+        run, call = self.run, self.call
+
+        returned = False
+
+        async def call_tool() -> Any:
+            nonlocal returned
+            call.source = None
+            if self.thread is not None and self.thread.leave(lambda: None):
+                raise Refusal("resource_busy", "Not run again: it is still running.")
+            if self.tool.is_async:
+                value = await finish_async(self.tool.run(**arguments))
+            else:
+                value = await self._in_thread(arguments)
+            returned = True
+            return value
+
+        if call.attempts == 1:
+            call.source = "middleware"
+        try:
+            value = await through(run.engine.middleware, request_for(run.info, call), call_tool)
+        except Exception as error:
+            if returned and not call.job.idempotent and not raised_by_signal(error):
+                raise took_effect(run, error) from None
+            raise
+        if self.thread is not None and self.thread.leave(self._thread_ended):
+            call.threads += 1  # the middleware stopped waiting, and gave a value of its own
+        return value
 
     async def _in_thread(self, arguments: dict[str, Any]) -> Any:
         tool = self.tool
@@ -257,6 +283,8 @@ class Attempt:
             call.outcome = run.result_of(call, LOST)
         elif call.outcome is None:
             call.outcome = result_with(run, call, value)
+            if self.nested:
+                call.nested, self.nested = self.nested, None
         if self.grant.lease is not None or (self.grant.request and self.grant.request.needs):
             self._report(True, None)
         if len(call.live) > 1:
@@ -284,7 +312,7 @@ class Attempt:
         began = self.began is not None
         failed = failure_of(call.job, self.stopped, raised, began, run.info.secrets.scrub)
         if failed.unknown:
-            call.unknown = failed.error
+            call.unknown, call.strays = failed.error, call.strays or self.stopped is not None
         if began and (self.stopped is None or self.stopped.code == "timeout"):
             self._report(not failed.transient or failed.retry_after is not None, failed.retry_after)
         if len(call.live) == 1 and call.outcome is None:
@@ -323,7 +351,7 @@ class Attempt:
             run.engine.shared.cache.invalidate(call.job.keys)
         left_running = self.thread is not None and self.thread.abandoned
         has_slots = grant.has_slots
-        may_yet_land = call.unknown is not None and error is not None and retry_in is None
+        may_yet_land = call.unknown is not None and retry_in is None and (error or call.strays)
         let_go = grant.linger if may_yet_land and self.began is not None else grant.release
         if left_running:
             grant.abandon()
@@ -331,6 +359,8 @@ class Attempt:
             let_go()
         if self.began is None:
             grant.note_waits()
+        elif self.nested and (retry_in is not None or call.live or call.nested):
+            run.superseded(call, list(self.nested))
         if not call.live:
             run.attempted(call, error, retry_in)
         # A slot is given back last, so that the calls this one has freed can compete for it.

@@ -58,8 +58,11 @@ class Background:
         def end(_: object = None) -> None:
             if own in self._tasks:
                 del self._tasks[own]
-                if then is not None:
-                    then()
+                try:
+                    if then is not None:
+                        then()
+                except BaseException as error:  # such as a key function's `sys.exit`
+                    self._failed(error)
                 self._ended()
 
         async def body() -> None:

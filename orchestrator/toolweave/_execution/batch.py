@@ -68,7 +68,7 @@ class Batch:
             run.loop.call(partial(run.cancel_call, position))
 
     def emit(self, event: object) -> None:
-        """Put an event of your own among the batch's, such as text from the model."""
+        """Put an `event` of your own among the batch's, such as text from the model."""
         if not isinstance(event, Results):
             self._events.append(event)
         if self._arrived is not None:

@@ -33,6 +33,7 @@ class Flight:
         deps: Gives the `deps` that it ran with, or None once they are gone.
         members: The calls that want its value, oldest first.
         leader: The member that runs the tool. There is none until one has passed its limits.
+        lost: Whether the leader's event loop has been closed, so that it will never report.
         contenders: The members that wait at their limits to become the leader.
         result: The leader's result, without its value.
         copy_value: Gives a new copy of that value.
@@ -43,6 +44,7 @@ class Flight:
     deps: Callable[[], Any]
     members: dict[Member, None] = field(default_factory=dict)
     leader: Member | None = None
+    lost: Callable[[], bool] = bool
     contenders: list[Member] = field(default_factory=list)
     result: Result | None = None
     copy_value: Callable[[], Any] | None = None
@@ -72,7 +74,7 @@ class ResultCache:
         key = key, id(deps)
         with self._lock:
             flight = self._flights.get(key)
-            if flight is None or flight.expires <= now or flight.deps() is not deps:
+            if not flight or flight.expires <= now or flight.deps() is not deps or flight.lost():
                 if flight is not None:
                     self._drop(flight)
                 flight = self._flights[key] = Flight(key, next(self._count), _refer_to(deps))
@@ -80,12 +82,12 @@ class ResultCache:
             flight.members[member] = None
         return flight
 
-    def lead(self, flight: Flight, member: Member) -> bool:
+    def lead(self, flight: Flight, member: Member, lost: Callable[[], bool]) -> bool:
         """The member has passed its limits. Returns whether it is the one to run the tool."""
         with self._lock:
             if flight.leader is not None:
                 return flight.leader is member
-            flight.leader = member
+            flight.leader, flight.lost = member, lost
             others, flight.contenders = flight.contenders, []
         for other in others:
             other()
@@ -97,7 +99,8 @@ class ResultCache:
         """The member has its answer. If it led, `result` is what the others may have, or None."""
         with self._lock:
             del flight.members[member]
-            led = flight.leader is member
+            if led := flight.leader is member:
+                flight.lost = bool
             wanted = led and (bool(flight.members) or (seconds > 0 and bool(result and result.ok)))
         copy_value = _copier(result.value) if wanted and result is not None else None
         with self._lock:
@@ -122,6 +125,12 @@ class ResultCache:
             with self._lock:
                 for flight in set(self._table.opposing([one for one in claims if one[1] != READ])):
                     self._drop(flight)
+
+    def forget(self, flights: Sequence[Flight]) -> None:
+        """No call will join these again."""
+        with self._lock:
+            for flight in flights:
+                self._drop(flight)
 
     def _keep(self, flight: Flight, now: float, seconds: float) -> None:
         assert flight.result is not None

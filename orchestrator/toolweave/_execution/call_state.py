@@ -42,6 +42,7 @@ class CallState:
         threads: How many of its threads run on, abandoned.
         stopped: Why it was cancelled.
         unknown: Set once an attempt at a write has ended without a known outcome.
+        strays: That attempt was stopped, so its write may land even after a later one's.
         outcome: The result of its attempts, while some of them may still be stopping.
         paused: Its tool ran, but something inside waits for a person.
         nested: By the id of each batch that paused inside its tool, that batch's requests.
@@ -67,6 +68,7 @@ class CallState:
     threads: int = 0
     stopped: Error | None = None
     unknown: Error | None = None
+    strays: bool = False
     outcome: Result | None = None
     result: Result | None = None
     source: str | None = None

@@ -10,8 +10,11 @@ from .run import cut_off
 Calls = Iterable[Call] | AsyncIterable[Call]
 """A batch's calls: all at once, or as a model writes them."""
 
-_ELSEWHERE = Error(
-    "outcome_unknown", "Another run of this batch had not finished in time.", True, CHECK
+_UNCHECKED = Error(
+    "outcome_unknown",
+    "Another run of this batch may have made this call.",
+    True,
+    CHECK,
 )
 
 
@@ -49,7 +52,7 @@ class _Reader:
         self._held: list[Call] = []
         self._cut: Error | None = cut_off("it was cancelled")
         self._taken = False
-        self._claiming = False
+        self._claimed = False
 
     async def read(self) -> None:
         run = self._run
@@ -65,9 +68,8 @@ class _Reader:
         else:
             self._take_all(self._calls)
         if self._keyed and self._cut is None and run.aborted is None:
-            self._claiming = True
             await run.claim_key(self._held)
-            self._claiming = False
+            self._claimed = True
 
     def _take_all(self, calls: Iterable[Call]) -> None:
         self._taken = True
@@ -87,6 +89,6 @@ class _Reader:
         run = self._run
         if not self._taken and not isinstance(self._calls, AsyncIterable):
             self._take_all(self._calls)
-        elif self._claiming and run.failure is None:
-            run.aborted = _ELSEWHERE
+        if self._keyed and run.aborted and not self._claimed and run.failure is None:
+            run.aborted = _UNCHECKED
         run.close(self._held, self._cut)

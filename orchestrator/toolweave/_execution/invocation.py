@@ -6,14 +6,17 @@ from typing import Any
 
 from .._base.calls import Error, Result
 from .._base.context import Context
-from .._base.errors import CHECK
+from .._base.errors import CHECK, Refusal, as_tool_error, error_for_model
 from .._base.requests import Middleware, Request
-from .._base.text import well_formed
+from .._base.text import shorten, well_formed
 from .._base.values import dump_value
 from .._journal.ids import idempotency_key
+from .._tools.finishing import finish_async
 from .call_state import CallState
 from .lifetime import LINEAGE
 from .state import RunState
+
+_TOOK_EFFECT = "Do not call it again: it took effect."
 
 
 def context_for(run: RunState, call: CallState, fencing_token: int | None) -> Context:
@@ -51,7 +54,13 @@ def through(
     call_next = call_tool
     for layer in reversed(middleware):
         call_next = partial(layer, request, call_next)
-    return call_next()
+    return finish_async(call_next())  # one may have returned `call_next()` without awaiting it
+
+
+def took_effect(run: RunState, raised: Exception) -> Refusal:
+    """What the model is told of a write that returned, when a middleware raised after that."""
+    error = error_for_model(as_tool_error(raised), run.info.secrets.scrub)
+    return Refusal(error.code, error.message, _TOOK_EFFECT)
 
 
 def result_with(run: RunState, call: CallState, value: Any) -> Result:
@@ -63,7 +72,7 @@ def result_with(run: RunState, call: CallState, value: Any) -> Result:
     except Exception as error:
         message = f"It ran, but its value cannot be sent as JSON: {run.info.describe(error)}"
         # A function that the tool returned, and so never called, may be the write itself.
-        advice = CHECK if callable(value) else "Do not call it again: it took effect."
+        advice = CHECK if callable(value) else _TOOK_EFFECT
         failure = Error("tool_error", message, False, advice if call.job.writes else None)
         return run.result_of(call, failure)
     verdict = None if tool.failed is None else _judge(run, tool.failed, value)
@@ -78,4 +87,4 @@ def _judge(run: RunState, failed: Callable[[Any], object], value: Any) -> Error 
     except Exception as error:  # a success that cannot be checked must not let a commit through
         return Error("tool_error", f"Its value could not be checked: {run.info.describe(error)}")
     message = verdict if isinstance(verdict, str) else "It ran, and its value reports a failure."
-    return Error("tool_error", well_formed(run.info.secrets.scrub(message)))
+    return Error("tool_error", well_formed(shorten(run.info.secrets.scrub(message), 4000)))

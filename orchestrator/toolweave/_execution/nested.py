@@ -1,19 +1,20 @@
 """A batch that pauses inside a tool, such as a sub-agent's, pauses the call that runs the tool.
 
-Its requests join those of the outer batch, under keys that say which batch they belong to. To
-resume the outer batch resumes the inner one, and does not run the tool again: the tool's value
-stands, and a note tells the model what became of the calls that waited.
+Its requests become the outer call's, under keys that say which batch they belong to. To resume the
+outer batch resumes the inner one, and does not run the tool again: the tool's value stands, and a
+note tells the model what became of the calls that waited.
 """
 
-from collections.abc import Sequence
+from ast import literal_eval
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
+from .._base.caller import Identity, identity_of
 from .._base.calls import Error, Result
 from .._base.options import RunOptions
 from .._base.requests import Decisions, Request
-from .._base.text import shorten
 from .._journal.stored import StoredBatch
 from .attempt import ancestors
 from .call_state import CallState
@@ -29,31 +30,54 @@ _WAITING = Error(
 _MAX_REMEMBERED = 10_000
 
 
-class _Inner(NamedTuple):
+class Inner(NamedTuple):
     """How to resume an inner batch. `options` are those that differ from the outer batch's."""
 
     engine: Engine
     options: RunOptions
 
 
+def inner_of(engine: Engine, batch_id: str) -> Inner:
+    """In another process than the one it paused in, all that can be tried is the outer engine."""
+    return engine.shared.paused_inside.get(batch_id) or Inner(engine, {})
+
+
 def report_to_parent(run: RunState) -> None:
-    """A batch has ended. Tell the call inside whose tool it ran whether it is paused."""
+    """A batch has ended. Tell the attempt inside whose tool it ran whether it is paused."""
     parent = next(iter(ancestors(run)), None)
     if parent is None or parent.over:
         return
-    call, outer, batch_id = parent.call, parent.run, run.info.id
-    remembered = outer.engine.shared.paused_inside
+    outer, batch_id = parent.run, run.info.id
     if run.pending and run.driver is None:
-        call.nested = {**(call.nested or {}), batch_id: run.pending}
-        options: RunOptions = {"caller": run.info.caller}
+        parent.nested = {**(parent.nested or {}), batch_id: run.pending}
+        # What it shares with the outer batch, it takes afresh from `resume`, rights included.
+        options: RunOptions = {}
+        if identity_of(run.info.caller) != identity_of(outer.info.caller):
+            options["caller"] = run.info.caller
         if run.info.deps is not outer.info.deps:
             options["deps"] = run.info.deps
-        remembered[batch_id] = _Inner(run.engine, options)
+        remembered = outer.engine.shared.paused_inside
+        remembered[batch_id] = Inner(run.engine, options)
         if len(remembered) > _MAX_REMEMBERED:
             remembered.pop(next(iter(remembered)), None)
-    elif call.nested:  # the tool has resumed it by itself
-        call.nested.pop(batch_id, None)
-        remembered.pop(batch_id, None)
+    elif parent.nested and parent.nested.pop(batch_id, None):  # the tool has resumed it by itself
+        forget(outer, [batch_id])
+
+
+def forget(run: RunState, batch_ids: Iterable[str]) -> None:
+    """These inner batches will not be resumed from here again."""
+    for batch_id in batch_ids:
+        run.engine.shared.paused_inside.pop(batch_id, None)
+
+
+async def withdraw(run: RunState, batch_ids: Sequence[str]) -> None:
+    """Take batches off the list of those that wait. Nobody wants their calls any more."""
+    for batch_id in batch_ids:
+        try:
+            await inner_of(run.engine, batch_id).engine.journal.save(batch_id, {}, (), 0.0)
+        except Exception as error:
+            run.info.complain("journal_failed", error)
+    forget(run, batch_ids)
 
 
 def pause(run: RunState, call: CallState, result: Result) -> None:
@@ -61,23 +85,52 @@ def pause(run: RunState, call: CallState, result: Result) -> None:
     assert call.nested is not None
     run.writer.note_nested(call, result, list(call.nested))
     run.pending = run.pending or []
+    where = run.info.id, call.job.position, call.job.item
     for batch_id, requests in call.nested.items():
-        run.pending += [_keyed(batch_id, request) for request in requests]
+        run.pending += [_lifted(request, batch_id, *where) for request in requests]
     call.result = replace(result, error=_WAITING)
     run.scheduler.pause(call.step, _WAITING)
 
 
-def _keyed(batch_id: str, request: Request) -> Request:
-    key: Any = batch_id, request.key
-    return replace(request, key=key)
+def _lifted(request: Request, inner: str, outer: str, position: int, item: int | None) -> Request:
+    """With its own position, a decision keyed by that would fall on another outer call."""
+    key: Any = inner, request.key
+    return replace(request, key=key, batch_id=outer, position=position, item=item)
+
+
+async def pending(engine: Engine, caller: Any) -> list[Request]:
+    """The requests in the journal, each under the outermost batch that `engine` can resume."""
+    found: dict[str, list[Request]] = {}
+    inside: set[str] = set()
+    for batch_id in await engine.journal.paused():
+        stored = StoredBatch(await engine.journal.load(batch_id))
+        if stored.pause and (caller is None or stored.batch["caller"] == identity_of(caller)):
+            known_as = stored.batch["caller"]
+            whose = caller if caller is not None or known_as is None else Identity(known_as)
+            found[batch_id] = await _requests(engine, batch_id, stored, whose, inside)
+    return [one for batch_id in found if batch_id not in inside for one in found[batch_id]]
+
+
+async def _requests(
+    engine: Engine, batch_id: str, stored: StoredBatch, caller: Any, inside: set[str]
+) -> list[Request]:
+    requests = list(stored.pending(batch_id, caller))
+    for call in stored.nesting():
+        for inner_id in call["batches"] if call["tool"] in engine.config.tools else ():
+            inside.add(inner_id)
+            inner = inner_of(engine, inner_id).engine
+            entries = StoredBatch(await inner.journal.load(inner_id))
+            for request in await _requests(inner, inner_id, entries, caller, inside):
+                requests.append(_lifted(request, inner_id, batch_id, *call["place"]))
+    return requests
 
 
 def split(batch_id: str, decisions: Decisions) -> tuple[Decisions, dict[str, dict[Any, Any]]]:
     """The decisions on a batch's own calls, and by id those for batches inside its tools."""
     own: dict[Any, Any] = {}
     inner: dict[str, dict[Any, Any]] = {}
-    for key, decision in decisions.items():
-        rest = key
+    for given, decision in decisions.items():
+        rest = key = _parsed(given)
         while _names_batch(rest):  # the key may have come from a batch that this one is inside
             named, rest = rest
             if named == batch_id:
@@ -89,66 +142,13 @@ def split(batch_id: str, decisions: Decisions) -> tuple[Decisions, dict[str, dic
     return own, inner
 
 
+def _parsed(key: Any) -> Any:
+    """A key may have been through a form or JSON, as `str(key)` or as `json.dumps(key)`."""
+    if type(key) is str and key.startswith(("(", "[")) and len(key) < 1000:
+        with suppress(ValueError, SyntaxError):
+            return literal_eval(key.replace("[", "(").replace("]", ")"))
+    return key
+
+
 def _names_batch(key: Any) -> bool:
     return type(key) is tuple and len(key) == 2 and isinstance(key[0], str)
-
-
-def resume_inside(run: RunState, call: CallState) -> None:
-    """Resume the batches that the call left paused, and answer it with what comes of them."""
-    call.task = run.in_background(partial(_resume, run, call))
-
-
-async def _resume(run: RunState, call: CallState) -> None:
-    stored, remembered = run.writer.stored, run.engine.shared.paused_inside
-    found = stored.result(call.job, call.place)
-    assert found is not None
-    result, notes, call.nested = found[0], [], {}
-    for batch_id in stored.nested(call.place):
-        # In another process, all that can be tried is the outer batch's own orchestrator.
-        engine, options = remembered.get(batch_id) or _Inner(run.engine, {})
-        options = {"caller": run.info.caller, "deps": run.info.deps, **options}
-        inner = type(run)(engine, options, batch_id)
-        await _check_tools(inner)
-        await inner.reopen((run.nested_decisions or {}).get(batch_id, {}))
-        results = await inner.outcome()
-        if results.pending:
-            call.nested[batch_id] = results.pending
-        else:
-            notes += _outcomes(inner.calls)
-            marks = [*result.untrusted, *(name for one in results for name in one.untrusted)]
-            result.untrusted = tuple(dict.fromkeys(marks))
-    if call.step.answered:
-        return
-    result.note = " ".join(filter(None, [result.note, *notes])) or None
-    call.attempts, call.source = result.attempts, "journal"
-    if call.nested:
-        pause(run, call, result)
-    else:
-        run.writer.note_nested(call, result, [])
-        call.result = result
-        run.scheduler.answer(call.step, None, True)
-
-
-async def _check_tools(inner: RunState) -> None:
-    """To resume with other tools would answer the approved calls `unknown_tool`, for good."""
-    entries = await inner.engine.journal.load(inner.info.id)
-    names = {one.name for one in StoredBatch(entries).pending(inner.info.id, None)}
-    if "pause" not in entries or not names <= inner.engine.config.tools.keys():
-        raise LookupError(
-            f"batch '{inner.info.id}' paused inside a tool, under an orchestrator that this "
-            "process does not know; give both one journal, and resume it with that one first"
-        )
-
-
-def _outcomes(calls: Sequence[CallState]) -> list[str]:
-    """What became of the calls that waited for approval."""
-    said = []
-    for whole in calls:
-        for call in whole.items or [whole]:
-            if call.result is not None and (call.decision is not None or call.source != "journal"):
-                error = call.result.error
-                text = error.message if error else f"It gave {call.result.json}"
-                said.append(
-                    f"Since then, its call of {call.job.name} was answered: {shorten(text, 500)}"
-                )
-    return said

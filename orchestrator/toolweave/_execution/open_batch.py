@@ -5,7 +5,6 @@ from types import TracebackType
 from typing import Any
 
 from .._base.calls import Call, Result
-from .._scheduling.scheduler import ITEM_SPACE
 from . import storing
 from .batch import Batch
 from .call_state import CallState
@@ -56,8 +55,8 @@ class Submission:
             self.on_done(done.set)
             yield from done.wait().__await__()
         assert call.result is not None
-        if call.result.error is not None:
-            run.scheduler.acknowledge(call.step, (len(run.calls) + 1) * ITEM_SPACE)
+        if call.result.error is not None and not call.step.provisional:
+            run.acknowledge(call)
         return call.result
 
 
@@ -92,7 +91,7 @@ class OpenBatch(Batch):
             await storing.claim_open_key(run)
 
     def submit(self, call: Call) -> Submission:
-        """Add a call, which starts as soon as the earlier calls allow. Call this on the event loop.
+        """Add `call`, which starts as soon as the earlier calls allow. Call this on the event loop.
 
         Raises:
             ValueError: The batch has a `key`, and an earlier run had another call at this position.
@@ -100,7 +99,7 @@ class OpenBatch(Batch):
         return self.submit_all([call])[0]
 
     def submit_all(self, calls: Iterable[Call]) -> list[Submission]:
-        """Add several calls together. A reference may name a later one of them by its id."""
+        """Add several `calls` together. A reference may name a later one of them by its id."""
         run, calls = self._accepting(), list(map(checked, calls))
         if run.keyed:
             self._check_repeat(calls)

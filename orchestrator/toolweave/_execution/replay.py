@@ -6,7 +6,6 @@ from .._base.errors import outcome_unknown
 from .._base.requests import Decision
 from .._journal.format import arguments_digest, shown_arguments
 from .._permissions.approval import CHANGED, EXPIRED
-from . import nested
 from .call_state import CallState
 from .state import RunState
 
@@ -14,9 +13,13 @@ _INTERRUPTED = outcome_unknown("It was started before, and its end was never rec
 
 
 def take_up(run: RunState, call: CallState) -> bool:
-    """Returns True if the call is not to run, because it has run or been answered before."""
-    if run.writer.stored.nested(call.place):
-        nested.resume_inside(run, call)
+    """Returns True if the call's tool is not to run, because it has run or been answered before."""
+    stored = run.writer.stored
+    batch_ids = stored.nested(call.place)
+    if batch_ids and (found := stored.result(call.job, call.place)) and found[0].ok:
+        (call.outcome, alone), call.nested = found, dict.fromkeys(batch_ids, ())
+        run.scheduler.narrow(call.step, run.planner.order(call.job, alone))
+        run.scheduler.bound(call.step, stored.decision(call.place) is not None)
         return True
     return answer_from_journal(run, call)
 
@@ -63,8 +66,8 @@ def _restore(run: RunState, call: CallState, shown: dict[str, object]) -> bool:
     now = shown_arguments(job)
     if now == shown:
         return True
-    drifted = {job.given_as(n) or n: value for n, value in shown.items() if now.get(n) != value}
-    run.planner.replace_arguments(job, job.given | drifted)
+    kept = [name for name in now if name not in shown or now[name] == shown[name]]
+    run.planner.replace_arguments(job, {n: shown[n] for n in shown if n not in kept}, kept)
     if job.refusal is not None or shown_arguments(job) != shown:
         return False
     run.scheduler.narrow(call.step, run.planner.order(job, True), job.writes)

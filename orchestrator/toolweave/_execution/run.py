@@ -24,6 +24,7 @@ from .attempt import FOLLOWING, Attempt, ancestors
 from .call_state import CallState
 from .engine import Engine, FinishedBatch
 from .lifetime import WITHDRAWN
+from .resumption import Resumption
 from .sharing import CallShare
 from .state import RunState
 
@@ -52,11 +53,11 @@ class Run(RunState):
         self.pump()
 
     def close(self, calls: Sequence[Call] = (), cut: Error | None = None) -> None:
+        self.closed = True
         if calls:
             self.track(self.planner.add(calls), 0.0)
         elif self.planner.overfull and cut is None:
             cut = cut_off("it had too many calls")
-        self.closed = True
         if self._writer is not None:
             self._writer.release_audit()
         self.scheduler.close(cut)
@@ -82,10 +83,20 @@ class Run(RunState):
         await storing.reopen(self, decisions)
         self.begin()
         stored = self.writer.stored
-        self.track(self.planner.add(stored.calls), 0.0)
-        for position, following in stored.pause.get("seen", ()):
-            self.scheduler.acknowledge(self.calls[position - 1].step, following * ITEM_SPACE)
-        self.close()
+        # As they first came, since what a reference names depends on which calls were there.
+        for calls, seen in stored.groups():
+            for position in seen:
+                self.acknowledge(self.calls[position - 1])
+            self.track(self.planner.add(calls), 0.0)
+            self.pump()
+        self.closed = True
+        self.scheduler.close()
+        self.pump()
+
+    def acknowledge(self, call: CallState) -> None:
+        """Whoever adds the later calls has seen that this one failed."""
+        self.scheduler.acknowledge(call.step, (len(self.calls) + 1) * ITEM_SPACE)
+        self.planner.acknowledge(call.job)
 
     def abort(self, reason: Error) -> None:
         if self.results is not None or self.hurried:
@@ -99,6 +110,7 @@ class Run(RunState):
             self._stop(self.scheduler.steps, reason)
 
     def cancel_call(self, position: int) -> None:
+        self.withdrawn |= {position}
         if self.results is None and position <= len(self.calls):
             self._stop([self.calls[position - 1].step], WITHDRAWN)
 
@@ -182,7 +194,9 @@ class Run(RunState):
                 self.note_wait(call, step.take_wait())
             try:
                 assert tool is not None
-                if tool.cache is None or self.lineage:
+                if call.nested:
+                    Resumption(self, call)
+                elif tool.cache is None or self.lineage:
                     Attempt(self, call)
                 else:
                     call.share = CallShare(self, call)
@@ -220,6 +234,11 @@ class Run(RunState):
     def attempt(self, call: CallState) -> None:
         Attempt(self, call)
 
+    def superseded(self, call: CallState, batch_ids: list[str]) -> None:
+        # With a key of its own, the next attempt has the very same batch.
+        if unwanted := [one for one in batch_ids if one not in (call.nested or ())]:
+            self.in_background(partial(nested.withdraw, self, unwanted))
+
     def attempted(self, call: CallState, error: Error | None, retry_in: float | None) -> None:
         if error is FOLLOWING and call.share is not None:
             if call.stopped is None:
@@ -234,7 +253,11 @@ class Run(RunState):
         if call.paused:
             self.scheduler.pause(call.step, PAUSED)
         elif call.nested and result.ok:
-            nested.pause(self, call, result)
+            if self.engine.approve is not None and call.source != "journal" and not call.stopped:
+                call.result = None
+                Resumption(self, call)
+            else:
+                nested.pause(self, call, result)
         elif call.threads:
             self.timers.at(self.now() + STOP_GRACE, partial(self._give_up, call))
             self.scheduler.answer(call.step, result.error, True, still_running=True)
@@ -298,12 +321,12 @@ class Run(RunState):
             self.in_background(partial(storing.save_end, self))
             return
         pending, paused = self.pending or (), 0
+        if self.own_flights:
+            self.engine.shared.cache.forget(self.own_flights)
         if self.lineage:
             nested.report_to_parent(self)
         if self.pending:
-            self.pending.sort(
-                key=lambda request: request.batch_id == self.info.id and request.position
-            )
+            self.pending.sort(key=attrgetter("position"))
         if self.observer is not None:
             paused = sum([call.step.provisional for call in self.calls])
         results: Any = [call.result for call in self.calls]

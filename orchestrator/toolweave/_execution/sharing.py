@@ -28,12 +28,18 @@ class CallShare:
         self._run, self._call = run, call
         self._cache = run.engine.shared.cache
         self._member = partial(run.loop.call, self.look)
-        key, deps = _identity(run.info, call.job)
+        assert call.job.tool is not None and call.job.tool.cache is not None
+        # Middleware may have changed the value to suit its caller.
+        shared = call.job.tool.cache.shared and not run.engine.middleware
+        key, deps = _identity(run.info, call.job, shared)
         self._flight = self._cache.join(self._member, key, call.job.keys, deps, run.now())
+        if run.info.caller is None and not shared:
+            run.own_flights = run.own_flights or []
+            run.own_flights.append(self._flight)
 
     def lead(self) -> bool:
         """The call has passed its limits. Returns whether it is the one to run the tool."""
-        return self._cache.lead(self._flight, self._member)
+        return self._cache.lead(self._flight, self._member, self._run.loop.is_closed)
 
     def look(self) -> None:
         """Start an attempt, stop one or take the shared result, as things now stand."""
@@ -44,9 +50,10 @@ class CallShare:
             for attempt in call.live if flight.leader is not None else ():
                 attempt.stop(FOLLOWING)
         elif (shared := flight.result) is not None and flight.copy_value is not None:
+            call.source = "cache"
             own = run.result_of(call, shared.error, None, shared.json, shared.media)
             own.timestamp = shared.timestamp
-            call.outcome, call.source = _SharedResult.of(own, flight.copy_value), "cache"
+            call.outcome = _SharedResult.of(own, flight.copy_value)
             run.attempted(call, None, None)
         elif flight.leader is None:
             flight.contenders.append(self._member)
@@ -92,13 +99,13 @@ class _SharedResult(Result):
 _FIELDS = [field.name for field in fields(Result)]
 
 
-def _identity(batch: BatchInfo, job: Job) -> tuple[Hashable, Any]:
+def _identity(batch: BatchInfo, job: Job, shared: bool) -> tuple[Hashable, Any]:
     """What calls must have in common to share: a key, and the very same `deps` object."""
     tool = job.tool
-    assert tool is not None and tool.cache is not None
+    assert tool is not None
     owner: Hashable = None
     deps = None
-    if not tool.cache.shared:
+    if not shared:
         # With no caller, nothing says whose request this is.
         owner = (None, batch.id) if batch.caller is None else (identity_of(batch.caller),)
         if isinstance(batch.deps, str | int | UUID):

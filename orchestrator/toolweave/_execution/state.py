@@ -17,6 +17,7 @@ from .._loop.backend import Scope
 from .._loop.signals import raised_by_signal
 from .._planning.planner import Planner
 from .._scheduling.scheduler import Scheduler, Step
+from .cache import Flight
 from .call_state import CallState
 from .engine import Engine
 from .lifetime import Lifetime
@@ -38,6 +39,8 @@ class RunState(Lifetime):
         keyed: Results are stored as they come, for a later run to take up.
         pending: The requests of the calls that are paused.
         driver: The name of a driver that names the calls, and resumes the batch itself.
+        own_flights: What it has in the cache that no other batch can use.
+        withdrawn: The positions of the calls that the application has cancelled.
         nested_decisions: Answers that `resume` was given for batches inside tools, by their ids.
     """
 
@@ -45,6 +48,8 @@ class RunState(Lifetime):
     pending: list[Request] | None = None
     driver: str | None = None
     nested_decisions: dict[str, dict[Any, Any]] | None = None
+    withdrawn: frozenset[int] = frozenset()
+    own_flights: list[Flight] | None = None
     hurried = False
     _writer: JournalWriter | None = None
     _journal_waits: set[Scope] | None = None
@@ -52,6 +57,9 @@ class RunState(Lifetime):
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
         Lifetime.__init__(self, engine, options, batch_id)
         self.policy, self.approve = engine.policy, engine.approve
+        if self.lineage and (parent := self.lineage[0]()) and "untrusted" not in options:
+            # A sub-agent's task may have been dictated by what its parent read.
+            options["untrusted"] = parent.run.planner.distrusted or bool(parent.call.job.taint)
         self.planner = Planner(engine.config, options)
         self.scheduler = Scheduler(engine.config.names_files)
         self.calls: list[CallState] = []
@@ -72,6 +80,10 @@ class RunState(Lifetime):
         """The call has no attempt left that waits or runs."""
         raise NotImplementedError
 
+    def superseded(self, call: CallState, batch_ids: list[str]) -> None:
+        """An attempt that left these batches paused is not the one that answers its call."""
+        raise NotImplementedError
+
     def note_wait(self, call: CallState, cause: str | None) -> None:
         """The wait that the call was in has ended."""
         now = self.now() - self.began
@@ -89,7 +101,7 @@ class RunState(Lifetime):
     ) -> Result:
         """The call's result, if it ends now."""
         job, ended = call.job, self.now() - self.began
-        ran = call.attempts or error is None or call.items
+        ran = error is None or call.attempts or call.items or call.source
         return Result(
             job.call.id,
             job.name,

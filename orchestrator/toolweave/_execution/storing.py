@@ -11,11 +11,13 @@ import anyio
 from .._base.caller import identity_of
 from .._base.calls import Call, Error
 from .._base.options import RunOptions
-from .._base.requests import Decisions
+from .._base.requests import Decisions, Request
 from .._journal.ids import DerivedKey, check_id
+from .._journal.pausing import Ending
 from .._permissions.approval import Asked, by_place, standing
 from . import nested
 from .attempt import ancestors
+from .lifetime import CANCELLED, WITHDRAWN
 from .state import JOURNAL_GRACE, RunState
 
 _UNPAUSABLE = Error(
@@ -60,7 +62,7 @@ async def reopen(run: RunState, decisions: Decisions) -> None:
             raise ValueError(
                 f"batch '{batch_id}' is resumed by what started it: {driver or 'resume'}"
             )
-        if run.nested_decisions and not any(name.startswith("nested:") for name in stored.entries):
+        if run.nested_decisions and not stored.nesting():
             raise ValueError("a decision is on a call of another batch")
         asked = {
             place: Asked(request["expires"], stored.decision(place), stored.begun(place))
@@ -98,18 +100,41 @@ async def _lock(run: RunState) -> None:
 
 async def save_end(run: RunState) -> None:
     """Save what is left, pause the batch if it has pending requests, and give up its lock."""
+    if run.pending and (run.withdrawn or run.aborted is CANCELLED):
+        await _withdraw_cancelled(run, run.pending)
     writer, pending = run.writer, run.pending
     paused_until = max((request.expires or 0 for request in pending or ()), default=None)
-    close = partial(writer.close, run.calls, paused_until, run.aborted is not None, run.driver)
+    ending = Ending(
+        run.calls, run.planner.starts, paused_until, run.aborted is not None, run.driver
+    )
     try:
-        saved = await run.unless_hurried(close)
+        saved = await run.unless_hurried(partial(writer.close, ending))
     finally:
         if writer.locked:
             await run.unless_hurried(writer.unlock)
     if saved is False:
         await run.unless_hurried(writer.save_records)
+    if pending and saved is None and not run.keyed:  # the pause may yet be stored, unwanted
+        await run.unless_hurried(partial(nested.withdraw, run, [run.info.id]))
     if pending and not saved:
         run.pending = None
         for call in run.states.values():
             if call.step.provisional and call.result is not None:
                 call.result.error = _UNPAUSABLE
+
+
+async def _withdraw_cancelled(run: RunState, pending: Sequence[Request]) -> None:
+    """What the application has cancelled is not to be approved later."""
+    # A batch with a key or a driver may be cancelled only to be taken up again.
+    wholly = run.aborted is CANCELLED and not run.keyed and run.driver is None
+    inner: list[str] = []
+    for step, call in run.states.items():
+        cancelled = wholly or (step.cause or step).position in run.withdrawn
+        if cancelled and step.provisional and call.result is not None:
+            call.result.error = error = CANCELLED if wholly else WITHDRAWN
+            run.scheduler.withdraw(step, error)
+            inner += call.nested or ()
+            if call.items is None:
+                run.writer.note_result(call, call.result, False)
+    run.pending = [one for one in pending if not wholly and one.position not in run.withdrawn]
+    await run.unless_hurried(partial(nested.withdraw, run, inner))

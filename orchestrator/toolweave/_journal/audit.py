@@ -41,9 +41,14 @@ _MAX_DIGITS = 4000
 def event_of(call: CallRecord, result: Result) -> str | None:
     """What an answered call is to be recorded as. A read counts only if it was turned away."""
     writes = call.step.writes
-    if call.attempts or result.error is None:
+    if result.error is None or _ran(call):
         return WRITE if writes else None
     return REFUSAL if writes or result.error.code not in _PASSED_OVER else None
+
+
+def _ran(call: CallRecord) -> bool:
+    """Whether its answer came from its tool."""
+    return call.source == "cache" or (bool(call.attempts) and call.source != "middleware")
 
 
 class Auditor:
@@ -86,7 +91,7 @@ class Auditor:
             "trace_id": batch.trace_id,
         }
         if error:
-            hidden = job.concealed or (call.attempts and job.holds_secret)
+            hidden = job.concealed or (job.holds_secret and _ran(call))
             record["message"] = (
                 MASK if hidden else shorten(batch.secrets.scrub(error.message), 4000)
             )
@@ -94,15 +99,17 @@ class Auditor:
             self._add_prompt(record)
         _log(record)
         value = result.json if result and not error else "null"
+        # With nothing to mask, text that is JSON already goes in unparsed: it may be megabytes.
         if job.arguments is not None and not (batch.config.has_secrets or job.concealed):
-            # With nothing to mask, text that is JSON already goes in unparsed: it may be megabytes.
             record["resolved"] = job.arguments
             written = well_formed(job.text.strip()) or "{}"
             return f'{_dump(record)[:-1]},"written":{written},"result":{value}}}'
         secrets = batch.secrets
         record["written"] = secrets.written(job, batch.config.has_secrets)
         record["resolved"] = secrets.resolved(job)
-        record["result"] = secrets.value(job, value) if result and not error else None
+        if not result or error or not (job.holds_secret or secrets.may_be_in(value)):
+            return f'{_dump(record)[:-1]},"result":{value}}}'
+        record["result"] = secrets.value(job, value)
         return _dump(record)
 
     def _add_prompt(self, record: Record) -> None:

@@ -9,7 +9,7 @@
 | `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |
 | `request:3` | The call that approval was asked for, its arguments, why, and until when |
 | `decision:3` | The answer to that request |
-| `nested:3` | The ids of the paused batches that call 3 started |
+| `nested:3` | The ids of the paused batches that call 3 started, its tool and its position |
 | `driver:name` | Whatever the batch's driver chose to remember |
 
 A reader must allow for a field that an earlier release did not write.
@@ -23,6 +23,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
+
+from pydantic_core import to_json
 
 from .._base.calls import Call, Error, Media, Result
 from .._base.errors import Refusal
@@ -43,6 +45,11 @@ def digest(value: Any) -> str:
 def stored_calls(calls: Sequence[Call]) -> list[list[str]]:
     """Each call as its id, its name and the text of its arguments."""
     return [[call.id, call.name, _text(call)] for call in calls]
+
+
+def as_submitted(job: Job) -> Call:
+    """The job's call. The application may since have changed the mapping that it gave."""
+    return job.call if job.refusal else Call(job.call.id, job.name, job.text)
 
 
 def _text(call: Call) -> str:
@@ -81,7 +88,7 @@ def arguments_digest(job: Job) -> str:
 def _defaults(schema: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(schema, dict):
         if "default" in schema and path[-1:] != ("properties",):
-            yield path, _portable(schema["default"], "uniqueItems" in repr(schema))
+            yield path, portable(schema["default"], "uniqueItems" in repr(schema))
         for name in sorted(schema):
             yield from _defaults(schema[name], (*path, name))
     elif isinstance(schema, list):
@@ -89,7 +96,7 @@ def _defaults(schema: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, .
             yield from _defaults(inner, (*path, index))
 
 
-def _portable(default: Any, is_set: bool) -> Any:
+def portable(default: Any, is_set: bool = False) -> Any:
     """Without what differs from one process to the next: a set's order, an object's address."""
     if isinstance(default, str):
         return re.sub(" at 0x[0-9a-fA-F]+>", ">", default)
@@ -98,7 +105,7 @@ def _portable(default: Any, is_set: bool) -> Any:
 
 def shown_arguments(job: Job) -> dict[str, Any]:
     """The validated arguments that a person is shown, in a form that can be compared later."""
-    return {name: _portable(value, False) for name, value in revealed(job.arguments).items()}
+    return {name: portable(value) for name, value in revealed(job.arguments).items()}
 
 
 def read_batch(text: str) -> dict[str, Any]:
@@ -125,7 +132,6 @@ def write_result(call: CallRecord, result: Result) -> str:
     """The entry `result:3`. An `[each]` call's holds only its error and the number of its items."""
     own = result.items is None
     stored = {
-        "json": result.json if own else "null",
         "error": result.error and asdict(result.error),
         "attempts": result.attempts,
         "timestamp": result.timestamp,
@@ -135,7 +141,8 @@ def write_result(call: CallRecord, result: Result) -> str:
         "note": result.note,
         "items": None if result.items is None else len(result.items),
     }
-    return json.dumps(stored, default=str)
+    value = to_json(result.json if own else "null").decode()  # much the faster, for megabytes
+    return f'{{"json":{value},{json.dumps(stored, default=str)[1:]}'
 
 
 def read_result(job: Job, stored: dict[str, Any]) -> Result:

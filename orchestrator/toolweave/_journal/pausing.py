@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.errors import MASK
 from .._base.options import RunOptions
 from .._planning.records import BatchInfo, CallRecord
 from .._planning.redaction import Secrets
 from .._scheduling.scheduler import ITEM_SPACE
-from .format import arguments_digest, shown_arguments, stored_calls, write_result
+from .format import arguments_digest, as_submitted, shown_arguments, stored_calls, write_result
 from .stored import StoredBatch
 
 
@@ -30,13 +30,31 @@ def request_entry(batch: BatchInfo, call: CallRecord, expires: float) -> str:
     return json.dumps(request, default=str)
 
 
-def pause_entry(
-    calls: Sequence[CallRecord], options: RunOptions, prompt: Any, driver: str | None
-) -> str:
-    """The entry `pause`. A `driver` that names its calls submits them again itself."""
+class Ending(NamedTuple):
+    """How a run of a batch has ended.
+
+    Attributes:
+        calls: All the batch's, by position.
+        starts: How many there were before each group that came together.
+        paused_until: When the last of its pending requests expires, if it has any.
+        cut_short: It was cancelled, or ran out of time.
+        driver: The name of a driver that names the calls, and submits them again itself.
+    """
+
+    calls: Sequence[CallRecord]
+    starts: Sequence[int]
+    paused_until: float | None
+    cut_short: bool
+    driver: str | None
+
+
+def pause_entry(ending: Ending, options: RunOptions, prompt: Any) -> str:
+    """The entry `pause`."""
+    calls, driver = ending.calls, ending.driver
     only, attachment = options.get("only"), options.get("attachment")
     pause = {
-        "calls": [] if driver else stored_calls([call.job.call for call in calls]),
+        "calls": [] if driver else stored_calls([as_submitted(call.job) for call in calls]),
+        "starts": [] if driver else ending.starts,
         "prompt": prompt,
         "attachment": attachment() if attachment else None,
         "options": {

@@ -20,20 +20,20 @@ class Journal(Protocol):
     durable: bool
 
     async def lock(self, batch_id: str) -> None:
-        """Wait to be the batch's only runner, among all processes. Death gives the lock up.
+        """Wait to be the only runner of `batch_id`, among all processes. Death gives the lock up.
 
         If it is cancelled, the lock is not held.
         """
 
     async def unlock(self, batch_id: str) -> None:
-        """Give up the lock, once earlier saves have taken effect.
+        """Give up the lock on `batch_id`, once earlier saves have taken effect.
 
         This may come from another task than `lock` did. A batch that has run out of time cancels
         its wait for `save` and `unlock`, which should then still take effect.
         """
 
     async def load(self, batch_id: str) -> dict[str, str]:
-        """The batch's entries; none if it is unknown."""
+        """The entries saved under `batch_id`; none if it is unknown."""
 
     async def save(
         self,
@@ -45,6 +45,8 @@ class Journal(Protocol):
         """Set these entries and add these audit records, all or nothing.
 
         Args:
+            batch_id: The batch that the entries belong to.
+            entries: Text by name. Each replaces an earlier entry of that name.
             records: JSON objects, each with a `time`.
             paused_until: The batch must not be dropped before this Unix time. None leaves the
                 time as it is, and 0 says that the batch is no longer paused.
@@ -62,7 +64,7 @@ class Journal(Protocol):
         raise TypeError(f"to list pending requests, {type(self).__name__} must implement paused()")
 
     async def prune(self, before: float) -> tuple[int, int]:
-        """Delete what is older than this Unix time, except batches that are paused or running.
+        """Delete what is older than the Unix time `before`, except paused and running batches.
 
         Returns how many batches and how many audit records went.
         """

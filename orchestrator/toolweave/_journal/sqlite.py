@@ -252,6 +252,9 @@ class SQLiteJournal(Journal):
                 else:
                     future.set_exception(error)
         else:
+            if any(save.paused_until == 0 and "pause" in save.entries for save, _ in saves):
+                with suppress(sqlite3.Error):  # erased secrets are still in the write-ahead log
+                    self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             for _, future in saves:
                 future.set_result(None)
 

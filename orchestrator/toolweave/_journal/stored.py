@@ -6,8 +6,10 @@ entries in hand. Skips are worked out anew, so the scheduler needs no stored sta
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from .._base.calls import Call, Result, gather_items
@@ -32,10 +34,13 @@ class StoredBatch:
         """What was stored when it paused, or nothing if it never did."""
         return self._json("pause") or {}
 
-    @property
-    def calls(self) -> list[Call]:
-        """The calls of a batch that has paused."""
-        return [Call(*call) for call in self.pause["calls"]]
+    def groups(self) -> Iterator[tuple[list[Call], list[int]]]:
+        """A paused batch's calls as they came, each group with the failures seen just before it."""
+        calls, seen = [Call(*call) for call in self.pause["calls"]], defaultdict(list)
+        for position, following in self.pause.get("seen", ()):
+            seen[following - 1].append(position)
+        for start, end in pairwise([*self.pause.get("starts", [0]), len(calls)]):
+            yield calls[start:end], seen[start]
 
     def result(self, job: Job, place: str) -> tuple[Result, bool] | None:
         """A call's result if it has one that stands, and whether it stood alone among writes."""
@@ -72,7 +77,11 @@ class StoredBatch:
 
     def nested(self, place: str) -> list[str]:
         """The ids of the paused batches that a call started."""
-        return self._json(f"nested:{place}") or []
+        return list((self._json(f"nested:{place}") or {}).get("batches", ()))
+
+    def nesting(self) -> list[dict[str, Any]]:
+        """The entry of every call that has started a batch which paused."""
+        return [self._json(name) for name in self.entries if name.startswith("nested:")]
 
     def pending(self, batch_id: str, caller: Any) -> Iterator[Request]:
         """The requests that can still be decided. Their arguments are in JSON form."""

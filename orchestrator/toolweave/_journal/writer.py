@@ -13,13 +13,13 @@ import time
 from collections.abc import Mapping, Sequence
 
 from .._base.caller import identity_of
-from .._base.calls import Call, Result
+from .._base.calls import Call, Error, Result
 from .._base.options import RunOptions
 from .._base.requests import Decision
 from .._planning.records import BatchInfo, CallRecord
 from .audit import INTENT, REQUEST, Auditor, event_of
-from .format import VERSION, fingerprint, stored_calls, write_decision, write_result
-from .pausing import erasures, pause_entry, request_entry
+from .format import VERSION, as_submitted, fingerprint, stored_calls, write_decision, write_result
+from .pausing import Ending, erasures, pause_entry, request_entry
 from .protocol import Journal
 from .stored import StoredBatch, is_skip
 
@@ -121,7 +121,13 @@ class JournalWriter:
     def note_nested(self, call: CallRecord, result: Result, batch_ids: Sequence[str]) -> None:
         """Note the result of a call that ran, and which of its batches are still paused."""
         self._entries[f"result:{call.place}"] = write_result(call, result)
-        self._entries[f"nested:{call.place}"] = json.dumps(list(batch_ids))
+        self._entries[f"nested:{call.place}"] = json.dumps(
+            {
+                "batches": batch_ids,
+                "tool": call.job.name,
+                "place": [call.job.position, call.job.item],
+            }
+        )
 
     def note_intent(self, call: CallRecord) -> bool:
         """Note that a write is about to start. If this is true, it must not until `save` is."""
@@ -148,7 +154,7 @@ class JournalWriter:
             error, place = result.error, call.place
             if is_skip(result) and f"result:{place}" in self.stored.entries:
                 return
-            if error is None or not (cut_short or (error.retryable and not call.attempts)):
+            if error is None or not (cut_short or _for_now(call, error)):
                 self._entries[f"result:{place}"] = write_result(call, result)
             else:
                 self._left_open = True
@@ -171,8 +177,10 @@ class JournalWriter:
 
     async def save(self, paused_until: float | None = None) -> bool:
         """Store all that has been noted. If that fails, it is kept for the next save."""
-        entries, records = self._entries, self._records
-        self._entries, self._records = {}, []
+        entries: dict[str, str] = {}
+        if self.locked or paused_until:  # else nothing could ever take them up
+            entries, self._entries = self._entries, {}
+        records, self._records = self._records, []
         try:
             await self._journal.save(self._batch.id, entries, records, paused_until)
         except Exception as error:
@@ -190,29 +198,17 @@ class JournalWriter:
         """Whether the run must `close` before it ends."""
         return self.locked or bool(self._entries or self._records or self._postponed)
 
-    async def close(
-        self,
-        calls: Sequence[CallRecord],
-        paused_until: float | None,
-        cut_short: bool,
-        driver: str | None,
-    ) -> bool:
-        """Save what is left. Returns False if that failed.
-
-        Args:
-            calls: All the batch's, by position.
-            paused_until: When the last of its pending requests expires, if it has any.
-            cut_short: It was cancelled, or ran out of time.
-            driver: The name of a driver that names the calls, and resumes the batch itself.
-        """
+    async def close(self, ending: Ending) -> bool:
+        """Save what is left. Returns False if that failed."""
         self.release_audit()
+        paused_until = ending.paused_until
         try:
             if paused_until:
-                self._pause(calls, driver)
-            elif self.stored.pause and not (cut_short or self._left_open):
+                self._pause(ending)
+            elif self.stored.pause and not (ending.cut_short or self._left_open):
                 paused_until = 0.0  # else it is kept for the decided calls that have yet to run
                 if self._batch.config.has_secrets and not self.stored.pause.get("erased"):
-                    self._entries |= erasures(self._batch, self.stored, calls)
+                    self._entries |= erasures(self._batch, self.stored, ending.calls)
         except Exception as error:  # from the application's `attachment`
             self._batch.complain("journal_failed", error)
             saved = False
@@ -224,23 +220,22 @@ class JournalWriter:
     async def save_records(self) -> None:
         """After `close` has failed and the lock is gone: the journal may still take the audit."""
         if self._entries and self._records:
-            self._entries = {}
             await self.save()
 
-    def _pause(self, calls: Sequence[CallRecord], driver: str | None) -> None:
-        earlier = self.stored.pause
+    def _pause(self, ending: Ending) -> None:
+        earlier, calls, driver = self.stored.pause, ending.calls, ending.driver
         # A resumed run has no `attachment` of its own. A repeat of an open batch may have grown.
         if not earlier or (driver is None and len(calls) > len(earlier["calls"])):
             prompt = self._batch.secrets.scrub(self._auditor.prompt)
-            self._entries["pause"] = pause_entry(calls, self._options, prompt, driver)
+            self._entries["pause"] = pause_entry(ending, self._options, prompt)
         if self.locked:
             return
-        written = [call.job.call for call in calls]
+        written = [as_submitted(call.job) for call in calls]
         meaning = None if driver else fingerprint(stored_calls(written))
         self._entries |= {"batch": self._describe(meaning), **self._remembered}
         for whole in calls:
             if driver and whole.place:
-                self.check_call(whole.job.call, whole.place)
+                self.check_call(as_submitted(whole.job), whole.place)
             for call in [whole] if whole.items is None else whole.items:
                 if call.place and call.result is not None and not call.step.provisional:
                     self._entries[f"result:{call.place}"] = write_result(call, call.result)
@@ -252,3 +247,10 @@ class JournalWriter:
     async def _store(self, entries: dict[str, str]) -> None:
         await self._journal.save(self._batch.id, entries)
         self.stored.entries |= entries
+
+
+def _for_now(call: CallRecord, error: Error) -> bool:
+    """Whether the next run may safely try the call again, and may fare better."""
+    if error.code == "outcome_unknown" and call.job.tool is not None:
+        return call.job.tool.idempotent
+    return error.retryable and not call.attempts

@@ -59,9 +59,14 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     context = copy_context()
     if sniffio := sys.modules.get("sniffio"):  # or anyio would take this loop for the caller's trio
         context.run(sniffio.current_async_library_cvar.set, None)
-    task = loop.create_task(coroutine, context=context)
     drive = _drive_in_another_thread if in_loop() else _drive
-    with Interruptions(partial(loop.call_soon_threadsafe, task.cancel)):
+
+    def cancel() -> None:
+        task.cancel()
+
+    # The task is made inside, or an interruption could leave it on the loop for the next request.
+    with Interruptions(partial(loop.call_soon_threadsafe, cancel)):
+        task = loop.create_task(coroutine, context=context)
         drive(loop, task)
     return task.result()
 

@@ -5,6 +5,7 @@ surfaces in whatever code is running, and is meant for the application, not for 
 """
 
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,13 @@ from typing import Any
 _NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGXCPU")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _MACHINERY = frozenset({"toolweave", "asyncio", "anyio", "selectors", "threading", "concurrent"})
+_LIBRARIES = sys.stdlib_module_names | {
+    "networkx",
+    "opentelemetry",
+    "pydantic",
+    "sniffio",
+    "structlog",
+}
 
 
 class Interruptions:
@@ -29,6 +37,7 @@ class Interruptions:
 
     def __init__(self, cancel: Callable[[], object]) -> None:
         self._cancel = cancel
+        self._entered = False
         self._raised: BaseException | None = None
         self._wrapped: list[tuple[int, Any, Any]] = []
 
@@ -36,28 +45,50 @@ class Interruptions:
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 if callable(handler := signal.getsignal(number)):
+                    handler = _unwrapped(handler)
                     wrapper = partial(self._handle, handler)
                     self._wrapped.append((number, handler, wrapper))
                     signal.signal(number, wrapper)
+        self._entered = True
 
     def _handle(self, handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
-            if self._raised is not None:
+            if self._raised is not None or not self._entered:
                 raise
             self._raised = error
             self._cancel()
-            module = "" if frame is None else frame.f_globals.get("__name__", "")
-            if module.partition(".")[0] not in _MACHINERY:
+            if _in_application(frame):
                 raise
 
     def __exit__(self, *_: object) -> None:
-        for number, handler, wrapper in self._wrapped:
-            if signal.getsignal(number) is wrapper:
-                signal.signal(number, handler)
+        try:
+            for number, handler, wrapper in self._wrapped:
+                if signal.getsignal(number) is wrapper:
+                    signal.signal(number, handler)
+        finally:
+            self._entered = False
         if self._raised is not None:
             raise self._raised from None
+
+
+def _unwrapped(handler: Any) -> Any:
+    """Without the wrapper that an interruption left behind, or they pile up."""
+    owner = getattr(handler.func, "__self__", None) if type(handler) is partial else None
+    return handler.args[0] if isinstance(owner, Interruptions) and not owner._entered else handler
+
+
+def _in_application(frame: FrameType | None) -> bool:
+    """Whether a tool or a hook is running, and not a library on behalf of the machinery."""
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in _MACHINERY:
+            return False
+        if package not in _LIBRARIES and not package.startswith("namedtuple_"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def raised_by_signal(error: BaseException) -> bool:

@@ -73,16 +73,23 @@ class Binder(Claimer):
             job.refusal = refusal.error
         return None
 
-    def replace_arguments(self, job: Job, arguments: Mapping[str, Any]) -> None:
-        """Give a bound job other JSON arguments. If they are invalid, it has a `refusal`."""
-        assert job.tool is not None
-        signature = job.tool.signature
+    def replace_arguments(self, job: Job, changed: Mapping[str, Any], kept: Sequence[str]) -> None:
+        """Give a bound job other arguments. If they are invalid, it has a `refusal`.
+
+        Args:
+            job: The job.
+            changed: The new values, in JSON form.
+            kept: The parameters whose validated values stay as they are.
+        """
+        assert job.tool is not None and job.arguments is not None
+        signature, staying = job.tool.signature, {name: job.arguments[name] for name in kept}
         try:
-            text = arguments_text(arguments)
+            text = arguments_text({job.given_as(n) or n: value for n, value in changed.items()})
             given = parse_arguments(text, self.config.sizes, signature.keeps_digits)
             if any(type(leaf) is str and MASK in leaf for leaf in leaves(given)):
                 raise Refusal("invalid_arguments", "The approved arguments hold a masked secret.")
-            job.arguments, job.given = signature.validate(given), given
+            given |= {key: job.given[key] for name in kept if (key := job.given_as(name))}
+            job.arguments, job.given = signature.validate(given) | staying, given
             self.declare(job)
         except Refusal as refusal:
             job.refusal = refusal.error

@@ -1,6 +1,7 @@
 """What planning knows about one call. Other packages read a `Job`, and only this one writes it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,12 +93,19 @@ class Job:
         return not self.writes or (self.tool is not None and self.tool.idempotent)
 
     def copy_arguments(self) -> dict[str, Any]:
-        """The arguments, for code that may change them. Defaults are not the model's, and stay."""
+        """The arguments, with a copy of each list and object that the model wrote.
+
+        A default, or what a validator has looked up by name, is the application's, and stays.
+        """
         assert self.arguments is not None
-        return {
-            name: value if type(value) in _IMMUTABLE or not self.given_as(name) else deepcopy(value)
-            for name, value in self.arguments.items()
-        }
+        copied = dict(self.arguments)
+        for name, value in self.arguments.items():
+            if type(value) not in _IMMUTABLE and (key := self.given_as(name)):
+                given = self.given[key]
+                if type(given) in (dict, list) or str(given).lstrip()[:1] in ("{", "["):
+                    with suppress(Exception):  # it holds something live, such as a connection
+                        copied[name] = deepcopy(value)
+        return copied
 
     def given_as(self, name: str) -> str | None:
         """The key in `given` that fills this parameter, which may be an alias of it."""

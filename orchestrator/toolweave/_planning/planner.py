@@ -20,8 +20,15 @@ from .job import Job, Links
 from .references.syntax import Reference, Spread, Text, may_refer, same_tool, scan
 
 _SETTINGS = frozenset({"only", "untrusted", "references"})
-_MAX_PRECONDITIONS = 64
-"""How many preconditions that have yet to succeed one batch may have. Each write waits for all."""
+_NONE: frozenset[Job] = frozenset()
+_MAX_PRECONDITIONS = 256
+"""How many preconditions that have yet to succeed a write may follow. It waits for each."""
+_UNGUARDED = Error(
+    "too_large",
+    f"A write may follow at most {_MAX_PRECONDITIONS} calls that must succeed first.",
+    False,
+    "Send fewer calls at a time.",
+)
 
 
 class Planner(Binder):
@@ -31,6 +38,7 @@ class Planner(Binder):
         jobs: By position.
         offered: The names of the tools that may be called, if not all may.
         references: Whether arguments are scanned for references.
+        starts: How many jobs there were before each `add`.
         concealing: Later jobs are kept out of every record.
     """
 
@@ -38,10 +46,12 @@ class Planner(Binder):
         "_by_id",
         "_preconditions",
         "_referring",
+        "_seen",
         "concealing",
         "jobs",
         "offered",
         "references",
+        "starts",
     )
 
     def __init__(self, config: Config, options: RunOptions) -> None:
@@ -52,6 +62,8 @@ class Planner(Binder):
         self.concealing = False
         self._by_id: tuple[dict[str, list[Job]], int] | None = None
         self._preconditions: Sequence[Job] = ()
+        self._seen: frozenset[Job] = _NONE
+        self.starts: list[int] = []
         self.caller = options.get("caller")
         self.deps = options.get("deps")
         self.distrusted, self.references = False, True
@@ -62,6 +74,8 @@ class Planner(Binder):
     def configure(self, options: RunOptions) -> None:
         """Take `only`, `untrusted` and `references`, which a resumed batch has from the journal."""
         only = options.get("only")
+        if only is not None and not isinstance(only, str):
+            only = options["only"] = list(only)  # a generator would be spent before a pause
         self.distrusted = bool(options.get("untrusted"))
         self.references = options.get("references", True)
         self.offered = None
@@ -78,6 +92,11 @@ class Planner(Binder):
         """Keep the arguments and values of later calls out of every record."""
         self.concealing = True
 
+    def acknowledge(self, job: Job) -> None:
+        """Whoever adds the later calls has seen that this one failed."""
+        if job.tool is not None and job.tool.precondition:
+            self._seen = self._seen.intersection(self._preconditions) | {job}
+
     @property
     def overfull(self) -> bool:
         """Whether the batch has more calls than it may."""
@@ -89,6 +108,7 @@ class Planner(Binder):
         A reference may name any earlier call, or by its id a later one among these.
         """
         self.count += len(calls)
+        self.starts.append(len(self.jobs))
         jobs = list(map(self._admit, calls))
         if self._referring:
             referring, self._referring = self._referring, []
@@ -257,16 +277,22 @@ class Planner(Binder):
 
     def _guard(self, job: Job) -> None:
         """Give a write the preconditions ahead of it, and note the job if it is one itself."""
-        if job.writes:
+        tool, too_many = job.tool, len(self._preconditions) > _MAX_PRECONDITIONS
+        if tool is None:
+            return
+        if job.writes or tool.read_only_if is not None:  # an approver may edit it into a write
             job.preconditions = self._preconditions
-        if job.tool is not None and job.tool.precondition:
+        if too_many and job.writes:
+            self.refuse(job, _UNGUARDED)
+        elif tool.precondition and not too_many:
             unmet = [one for one in self._preconditions if one.json is None]
-            if len(unmet) < _MAX_PRECONDITIONS:
-                self._preconditions = [*unmet, job]
-            else:
-                message = f"A batch may have at most {_MAX_PRECONDITIONS} calls that guard writes."
-                self.refuse(job, Error("too_large", message, False, "Send fewer calls at a time."))
-                self._preconditions = [*unmet[1:], job]  # its refusal skips the writes behind it
+            # A check that is repeated once its failure has been seen takes that one's place.
+            again = [
+                one
+                for one in unmet
+                if one in self._seen and one.tool is tool and one.text == job.text
+            ]
+            self._preconditions = [*(one for one in unmet if one not in again), job]
 
 
 def _unmarked(

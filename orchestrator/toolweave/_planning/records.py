@@ -108,7 +108,7 @@ class CallRecord(Protocol):
 
     @property
     def source(self) -> str | None:
-        """Where its answer came from if it did not run: `cache`, `journal` or `driver`."""
+        """Where its answer came from if it did not run: cache, journal, driver or middleware."""
 
     @property
     def attributes(self) -> Mapping[str, Any] | None:

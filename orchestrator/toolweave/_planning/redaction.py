@@ -15,6 +15,9 @@ from .._base.json import jsonable, leaves, read_back
 from .finder import Finder
 from .job import Job
 
+_SEARCHED_FOR = 32
+"""With more spellings, one pass over the parsed value is faster than a search for each."""
+
 
 class Secrets:
     """The values seen so far. They are hidden where they were given, and wherever they recur."""
@@ -40,14 +43,9 @@ class Secrets:
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
-                forms = (
-                    text,
-                    repr(text)[1:-1],
-                    json.dumps(text)[1:-1],
-                    quote(text),
-                    quote_plus(text),
-                )
-                self.add(forms)
+                quoted = repr(text), ascii(text), repr(text.encode())[1:], json.dumps(text)
+                self.add([one[1:-1] for one in (*quoted, json.dumps(text, ensure_ascii=False))])
+                self.add((text, quote(text), quote(text, safe=""), quote_plus(text)))
 
     def add(self, spellings: Collection[str]) -> None:
         """Take note of secrets that were learnt elsewhere."""
@@ -74,6 +72,13 @@ class Secrets:
                 parts += value[end:start], MASK
             end = max(end, stop)
         return "".join(parts) + value[end:]
+
+    def may_be_in(self, json_text: str) -> bool:
+        """False if `scrub` would change nothing in this value, which saves parsing it."""
+        if len(self._spellings) > _SEARCHED_FOR or "\\u" in json_text:
+            return bool(self._spellings)
+        escaped = (json.dumps(one, ensure_ascii=False)[1:-1] for one in self._spellings)
+        return any(one in json_text for one in escaped)
 
     def written(self, job: Job, any_secrets: bool) -> Any:
         """The arguments as the model wrote them, fit to record."""

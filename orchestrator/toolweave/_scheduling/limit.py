@@ -16,10 +16,12 @@ class Limit:
     """A cap on the calls of every tool that has it. Tools and orchestrators may share one.
 
     Example:
+        ```python
         carrier = Limit(rate=100, per=60, concurrency=5, by="{caller.tenant}")
 
         @tool(reads="parcel:{number}", limit=carrier)
         async def track(number: str) -> str: ...
+        ```
 
     Args:
         rate: At most this many starts in every window of `per` seconds.
@@ -76,7 +78,7 @@ class Limit:
         return f"{type(self).__name__}({', '.join(given)})"
 
     def bucket(self, tenant: Hashable, now: float) -> Bucket[Any]:
-        """One tenant's share of the limit. It is the gate's, and only safe under its lock."""
+        """The share of one `tenant` at `now`. It is the gate's, and only safe under its lock."""
         bucket = self._buckets.get(tenant)
         if bucket is None:
             if len(self._buckets) >= self._sweep_at:

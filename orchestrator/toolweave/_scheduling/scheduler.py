@@ -278,6 +278,10 @@ class Scheduler:
                     self._marks[_fate(one)].remove(one.order)
                     self._mark_failure(one)
 
+    def withdraw(self, step: Step, error: Error) -> None:
+        """As the batch ends: nothing will come of this step's pause after all."""
+        step.provisional, step.error = False, error
+
     def release(self, step: Step) -> None:
         """An answered step has no more reason to keep its place."""
         if step.state is RUNNING:
@@ -348,7 +352,7 @@ class Scheduler:
 
     def _lacks_precondition(self, step: Step) -> bool:
         """Makes the step wait for a precondition that has no answer, or skips it for a bad one."""
-        for one in step.preconditions:
+        for one in reversed(step.preconditions):  # the last tends to end last
             if not one.answered:
                 step.waited_for = "claims"
                 self._guarded.setdefault(one, []).append(step)
@@ -406,7 +410,7 @@ class Scheduler:
 
     def _skip_writes_behind(self, stuck: Step) -> None:
         """They will be skipped whenever it ends, so the batch need not wait to say so."""
-        if stuck.writes:
+        if stuck.writes and stuck.error is not None:
             for step in list(self._table.opposing(_effects(stuck))):
                 waiting = step.state is WAITING and not step.answered and step.order > stuck.order
                 if waiting and step.writes and conflict(_effects(stuck), _effects(step)):

@@ -14,9 +14,11 @@ def configure_tracing(*, service_name: str | None = None) -> "TracerProvider":
     is left as it is, and returned.
 
     Example:
-        Call it once, as the application starts::
+        Call it once, as the application starts.
 
-            toolweave.configure_tracing(service_name="support")
+        ```python
+        toolweave.configure_tracing(service_name="support")
+        ```
 
     Args:
         service_name: Used unless the variables give one.

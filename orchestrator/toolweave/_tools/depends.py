@@ -18,14 +18,17 @@ from .hints import body_of, is_context, loose_hint_of, parameters_of
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Depends:
-    """Marks a parameter that the model does not see, and that is made anew for each attempt::
+    """Marks a parameter that the model does not see, and that is made anew for each attempt.
 
+    Example:
+        ```python
         def session(context: Context[Shop]) -> Iterator[Session]:
             with context.deps.sessions.begin() as session:
                 yield session
 
         @tool(writes="order:{order_id}")
         def cancel(order_id: int, db: Annotated[Session, Depends(session)]) -> None: ...
+        ```
 
     What follows the `yield` sees the tool's exception, and ends before a conflicting call starts.
     If it raises, as a failed commit does, the call has failed.

@@ -229,7 +229,7 @@ class Tool(Generic[P, R]):
         return TypeAdapter(hint_of(self.fn, "return"))
 
     def restore(self, json: str, plain: Any) -> Any:
-        """A stored value as the type that the tool returns, if it can be read back as that."""
+        """The stored text `json` as the type that the tool returns, or failing that `plain`."""
         with suppress(Exception):
             if not self.returns_secrets:
                 return self._value.validate_json(json)
@@ -268,21 +268,26 @@ def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R
 def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a function a tool that a model may call, as a decorator or a plain call.
 
-    The schema comes from the type hints, and the descriptions from the docstring::
+    The schema comes from the type hints, and the descriptions from the docstring.
 
+    Example:
+        ```python
         @tool(writes="file:{path}", timeout=30)
         async def save(path: str, text: str) -> None:
             '''Write a text file.'''
+        ```
 
     A tool that declares neither `reads`, `writes` nor `read_only` counts as a write of anything:
     its calls keep their order with all others, and need approval.
 
-    Several options take a function of the call. Such a function names the arguments that it
+    Several `options` take a function of the call. Such a function names the arguments that it
     wants, and `caller` or `deps`; or its one parameter is `args`, and takes them as a mapping.
 
     Args:
         fn: A function, method or partial, sync or async. Given a tool, the result is a copy with
             these options added.
+
+    Keyword Args:
         name: The name that the model calls it by, in place of the function's.
         description: In place of the docstring.
         schema: A JSON Schema of the arguments, in place of type hints.

@@ -133,8 +133,9 @@ async def test_later_writes_wait_for_a_precondition_and_need_its_success():
 @virtual
 async def test_too_many_preconditions_let_no_write_through():
     tools = [sleeper("check", reads=[], precondition=True), sleeper("write", writes="k", **NO)]
-    results = await Orchestrator(tools).run(calls(*["check"] * 65, "write"))
-    assert codes(results)[-3:] == ["ok", "too_large", "skipped"]
+    for count, code in (256, "ok"), (257, "too_large"), (300, "too_large"):
+        results = await Orchestrator(tools).run(calls(*["check"] * count, "write"))
+        assert codes(results) == ["ok"] * count + [code]
 
 
 @pytest.mark.anyio

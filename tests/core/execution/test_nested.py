@@ -2,14 +2,15 @@
 
 import asyncio
 import gc
+import json
 import weakref
 
+import anyio
 import pytest
 
-from support.batches import calls, codes
-from toolweave import Context, MemoryJournal, Orchestrator, tool
-
-pytestmark = pytest.mark.anyio
+from support.batches import calls, codes, sleeper, together
+from support.virtual_time import virtual
+from toolweave import Caller, Context, MemoryJournal, Orchestrator, tool
 
 
 class Office:
@@ -33,6 +34,7 @@ class Office:
 
 
 @pytest.mark.parametrize("approved", [True, False])
+@pytest.mark.anyio
 async def test_a_pause_inside_reaches_the_outer_batch_and_is_resumed_from_there(approved):
     office = Office()
     paused = await office.outer.run(calls("delegate", "close"), caller="ann")
@@ -42,22 +44,126 @@ async def test_a_pause_inside_reaches_the_outer_batch_and_is_resumed_from_there(
     assert (await office.outer.resume(paused.id, {}, caller="ann")).pending == paused.pending
     for _ in range(2):
         results = await office.outer.resume(paused.id, {request.key: approved}, caller="ann")
-        assert codes(results) == ["ok", "ok"] and not results.pending
-        assert office.log == ["delegate", *["refund"] * approved, "close"]
+        assert codes(results) == (["ok", "ok"] if approved else ["tool_error", "skipped"])
+        assert results[0].value == "I have asked for a refund." and not results.pending
+        assert office.log == ["delegate", *["refund", "close"] * approved]
         assert ("paid 5" if approved else "denied") in results[0].note
 
 
+@pytest.mark.anyio
 async def test_another_process_resumes_the_inner_batch_with_its_own_orchestrator():
     journal = MemoryJournal()
     paused = await Office(journal).outer.run(calls("delegate", "close"))
     (request,), office = paused.pending, Office(journal)
     with pytest.raises(LookupError, match="does not know"):
         await office.outer.resume(paused.id, {request.key: True})
+    (request,) = await office.inner.pending()
     assert (await office.inner.resume(request.batch_id, {request.key: True}))[0].ok
     assert codes(await office.outer.resume(paused.id, {})) == ["ok", "ok"]
     assert office.log == ["refund", "close"]
 
 
+@pytest.mark.parametrize("one_journal", [True, False])
+@pytest.mark.parametrize("sent_as", [lambda key: key, str, json.dumps])
+@pytest.mark.anyio
+async def test_an_inbox_lists_an_inner_request_once_and_resumes_it_all(one_journal, sent_as):
+    office = Office(MemoryJournal() if one_journal else None)
+    paused = await office.outer.run(calls("close", "delegate", "close"))
+    (request,) = await office.outer.pending()
+    assert (request.batch_id, request.position, request.name) == (paused.id, 2, "refund")
+    assert request.key == paused.pending[0].key
+    await office.outer.resume(request.batch_id, {sent_as(request.key): True})
+    assert office.log == ["close", "delegate", "refund", "close"]
+    assert await office.outer.pending() == await office.inner.pending() == []
+
+
+def with_agent(*inner, agent_options=None, **options):
+    """An orchestrator whose tool `agent` calls the first of `inner`. Its first attempt may fail."""
+
+    async def agent(context: Context) -> str:
+        await orchestrator.run(calls(inner[0].name), caller=context.caller)
+        if orchestrator.tools["agent"].idempotent and context.attempt == 1:
+            raise ConnectionError("the model's API")
+        return "asked"
+
+    declared = agent_options or {"reads": []}
+    orchestrator = Orchestrator([*inner, tool(agent, **declared)], **options)
+    return orchestrator
+
+
+def approving(results):
+    return {request.key: True for request in results.pending}
+
+
+@virtual
+async def test_the_inner_calls_resume_under_the_claims_of_the_outer_call():
+    box = [0]
+
+    async def add() -> None:
+        before = box[0]
+        await anyio.sleep(1)
+        box[0] = before + 1
+
+    own = {"writes": "repo", "confirm": False}
+    edit, direct = tool(add, name="edit", writes="file"), tool(add, name="direct", **own)
+    orchestrator = with_agent(edit, direct, agent_options=own)
+    paused = await orchestrator.run(calls("agent"))
+    resumed = orchestrator.resume(paused.id, approving(paused))
+    await together(resumed, orchestrator.run(calls("direct")))
+    assert box == [2]
+
+
+@virtual
+async def test_the_callers_rights_are_checked_again_inside():
+    orchestrator = with_agent(sleeper("pay", writes="k", scopes="pay"))
+    paused = await orchestrator.run(calls("agent"), caller=Caller("ann", ["pay"]))
+    (result,) = await orchestrator.resume(paused.id, approving(paused), caller=Caller("ann"))
+    assert "permission_denied" in result.error.message
+
+
+@virtual
+async def test_the_note_does_not_hold_a_sensitive_value():
+    vault = sleeper("vault", reads=[], confirm=True, sensitive=True)
+    orchestrator = with_agent(vault)
+    paused = await orchestrator.run(calls("agent"))
+    (result,) = await orchestrator.resume(paused.id, approving(paused))
+    assert result.note == "Since then, its call of vault was answered: It succeeded."
+
+
+@virtual
+async def test_only_the_attempt_that_answers_leaves_a_request():
+    retried = {"writes": "case", "confirm": False, "idempotent": True}
+    orchestrator = with_agent(sleeper("pay", writes="k"), agent_options=retried)
+    paused = await orchestrator.run(calls("agent"))
+    assert [one.key for one in await orchestrator.pending()] == list(approving(paused))
+    assert (paused[0].attempts, len(paused.pending)) == (2, 1)
+
+
+@virtual
+async def test_a_position_never_approves_another_call_than_the_one_shown():
+    orchestrator = with_agent(sleeper("mail", writes="mail"), sleeper("pay", writes="bank"))
+    paused = await orchestrator.run(calls("pay", "agent"))
+    with pytest.raises(ValueError, match="did not ask"):
+        await orchestrator.resume(paused.id, {paused.pending[1].position: True})
+
+
+@pytest.mark.anyio
+async def test_the_outer_approver_is_asked_if_the_inner_orchestrator_has_none():
+    office, asked = Office(), []
+    tools = office.outer.tools.values()
+    outer = Orchestrator(tools, approve=lambda request: asked.append(request.name) or True)
+    assert codes(await outer.run(calls("delegate", "close"))) == ["ok", "ok"]
+    assert (asked, office.log) == (["refund"], ["delegate", "refund", "close"])
+
+
+@virtual
+async def test_a_sub_agent_inherits_distrust():
+    orchestrator = with_agent(sleeper("send", writes="k", confirm=False))
+    assert codes(await orchestrator.run(calls("agent"))) == ["ok"]
+    assert codes(await orchestrator.run(calls("agent"), untrusted=True)) == ["needs_approval"]
+
+
+@pytest.mark.anyio
 async def test_a_tool_that_decides_its_own_pause_is_not_paused():
     office = Office()
 
@@ -69,6 +175,7 @@ async def test_a_tool_that_decides_its_own_pause_is_not_paused():
     assert (results[0].value, results.pending) == ("paid 5", ())
 
 
+@pytest.mark.anyio
 async def test_parent_keeps_the_ancestry_in_a_thread_without_context_variables():
     async def leaf() -> int:
         return 1
@@ -83,6 +190,7 @@ async def test_parent_keeps_the_ancestry_in_a_thread_without_context_variables()
     assert [result.value for result in await orchestrator.run(calls("agent", "agent"))] == [1, 1]
 
 
+@pytest.mark.anyio
 async def test_a_chain_of_batches_that_each_start_the_next_is_freed():
     class Deps: ...
 

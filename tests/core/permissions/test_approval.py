@@ -65,7 +65,7 @@ REFUND = calls(("refund", {"order": "7", "cents": 900, "pin": "hunter2", "line":
         ({"cents": 100}, "ok"),
         ({"cents": "many"}, "invalid_arguments"),
         ({"order": "barred"}, "permission_denied"),
-        ({"pin": "**********"}, "invalid_arguments"),
+        ({"pin": "**********x"}, "invalid_arguments"),
     ],
 )
 async def test_changed_arguments_are_checked_afresh(pausing, change, code):

@@ -1,12 +1,13 @@
 """What a reference may not put where: nulls, stray envelopes, and data that would become code."""
 
-from typing import Any
+import shlex
+from typing import Annotated, Any
 
 import pytest
 from pydantic import BaseModel
 
 from support.batches import calls
-from toolweave import Orchestrator, tool
+from toolweave import Orchestrator, Quote, tool
 
 
 def filled(value, name, written, *, untrusted=True, returns=None, schema=None, **options):
@@ -120,3 +121,32 @@ def test_untrusted_text_cannot_end_a_quotation_or_climb_a_path(name, written, te
     spliced = written.replace("{{call:1}}", text)
     assert filled(text, name, written) == (spliced if goes_in else "invalid_reference")
     assert filled(text, name, written, untrusted=False) == spliced
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("written", "allowed"),
+    [
+        ("echo @ 'a b' \"c'd\" @", True),
+        ("echo \\' @", True),
+        ('echo "@"', False),
+        ("echo 'a @'", False),
+        ("echo `cat @`", False),
+        ("echo \\@", False),
+        ("echo $@", False),
+        ("echo a # @", False),
+        ("cat <<END\n@\nEND", False),
+    ],
+)
+async def test_a_quoted_value_may_stand_only_where_its_quotes_count(written, allowed):
+    async def name() -> str:
+        return "$(reboot)"
+
+    async def shell(command: Annotated[str, Quote(shlex.quote)]) -> str:
+        return command
+
+    orchestrator = Orchestrator([tool(name, reads=[]), tool(shell, reads=[])])
+    command = written.replace("@", "{{call:1}}")
+    _, result = await orchestrator.run(calls("name", ("shell", {"command": command})))
+    assert result.value == (written.replace("@", "'$(reboot)'") if allowed else None)
+    assert allowed or result.error.code == "invalid_reference"

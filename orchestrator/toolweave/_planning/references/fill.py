@@ -98,7 +98,9 @@ class Filler:
                 text = quote.quote(text)
                 self._spend(len(text))
             pieces.append((text, part, untrusted))
-        if kind is not Kind.DATA and quote is None:
+        if quote is not None:
+            splicing.check_quoted(_name(place), pieces)
+        elif kind is not Kind.DATA:
             splicing.check(_name(place), kind, pieces)
         return "".join([text for text, _, _ in pieces])
 

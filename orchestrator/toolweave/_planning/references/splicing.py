@@ -48,6 +48,9 @@ _PLURAL = re.compile(r"(?<=\w[^su])s$")
 _PLAIN = re.compile(r"\w+(?:[.-]\w+)*|-[0-9]+(?:\.[0-9]+)?")
 _QUOTE = re.compile(r"""['"`\\]""")
 _APOSTROPHE = re.compile(r"(?<=[^\W_])'(?=[^\W_])")
+_CLOSED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*"|`[^`]*`|(['"`].*)""", re.DOTALL)
+_OPEN = re.compile(r"""['"`\\]|<<|\$\Z|(?<!\S)#[^\n]*\Z""")
+"""An open quote, an escape, a here-document or a comment, in text whose closed quotes are gone."""
 _SQL = re.compile(
     r"\s*(?:select\s.*\bfrom|insert\s+into|update\s+\S+\s+set|delete\s+from|with\s+\w+\s+as)\b",
     re.IGNORECASE | re.DOTALL,
@@ -65,6 +68,24 @@ def kind_of(name: str) -> Kind:
     if words and (words[-1] in _ABOUT or words[-1] in _KINDS[Kind.PATH]):
         return Kind.DATA if _KINDS[Kind.PATH].isdisjoint(words) else Kind.PATH
     return next((kind for kind in _KINDS if not _KINDS[kind].isdisjoint(words)), Kind.DATA)
+
+
+def check_quoted(name: str, pieces: Sequence[tuple[str, Reference | None, bool]]) -> None:
+    """Refuse a value that brings quotes of its own if it stands where they mean nothing.
+
+    In `echo "{{call:1}}"`, a shell takes those of `shlex.quote` for text and runs what they hold.
+    """
+    written = ""
+    for text, reference, _ in pieces:
+        if reference is None:
+            written += text
+            continue
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+            if _OPEN.search(_CLOSED.sub(lambda found: found[1] or "_", written)):
+                problem = f"its value is quoted for '{name}', so it cannot stand inside quotes"
+                reference.fail(problem, "Write the reference with no quotes around it.")
+            written = ""
+        written += "_"
 
 
 def check(name: str, kind: Kind, pieces: Sequence[tuple[str, Reference | None, bool]]) -> None:
