@@ -293,6 +293,8 @@ class Turn:
             batch, self._batch = self._batch, None
             _CLOSING.add(task := asyncio.ensure_future(self._close(batch)))
             task.add_done_callback(_CLOSING.discard)
+            # A loop that shuts down can cancel the task before its first line.
+            task.add_done_callback(lambda _: self._end())
 
     async def _close(self, batch: DrivenBatch) -> None:
         try:
@@ -301,8 +303,10 @@ class Turn:
             self._end()
 
     def _end(self) -> None:
-        # The framework may keep the turn for a call that it has yet to offer, but not its run.
+        if self.ended.is_set():
+            return
         self.ended.set()
+        # The framework may keep the turn for a call that it has yet to offer, but not its run.
         self._feeder = self._deps = None
         for call in self.calls if self._failure else ():
             call.wake()
