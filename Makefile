@@ -74,7 +74,8 @@ bench-all: bench
 	done
 
 soak: .venv/.installed-dev
-	TOOLWEAVE_SOAK=1000000 $(BIN)/pytest -s --timeout=3600 tests/core/test_soak.py
+	TOOLWEAVE_SOAK=1000000 $(BIN)/pytest -s --timeout=3600 tests/core/test_soak.py \
+		tests/core/loop/test_real_hosts.py
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "toolweave needs Python 3.11 or later")'

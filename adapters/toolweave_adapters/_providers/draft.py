@@ -17,7 +17,7 @@ INCOMPLETE = Error(
 FREE_TEXT = Error("invalid_arguments", "This tool takes JSON arguments, not free text.")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class WrittenCall:
     """One call as the model wrote it. `CallList` repairs `id` and `name` in place.
 
@@ -36,7 +36,6 @@ class WrittenCall:
     id: Any
     name: Any
     arguments: Any
-    # Few calls set most of these, so they are defaults of the class, which cost nothing to make.
     toolset: str | None = field(default=None, init=False)
     refusal: Error | None = field(default=None, init=False)
     from_program: bool = field(default=False, init=False)

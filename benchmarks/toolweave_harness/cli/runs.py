@@ -2,12 +2,15 @@
 
 import asyncio
 import signal
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import anyio.to_thread
+import anyio
 
 from toolweave import Decision, Decisions, Orchestrator, Request, ResumeOptions
 from toolweave.lowlevel import read_pause
@@ -54,9 +57,7 @@ class Run(ABC):
         """Resume until nothing is pending, or a request is left undecided."""
         answered_all = True
         while self.pending and answered_all:
-            decisions = await anyio.to_thread.run_sync(
-                _ask, decide, self.pending, abandon_on_cancel=True
-            )
+            decisions = await _in_daemon_thread(partial(_ask, decide, self.pending))
             answered_all = len(decisions) == len(self.pending)
             if decisions:
                 # If this is interrupted, "not run yet" may no longer be true of any call.
@@ -180,6 +181,21 @@ def stop_on_sigterm() -> None:
     assert task is not None
     with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+
+
+async def _in_daemon_thread(ask: Callable[[], Decisions]) -> Decisions:
+    """Ctrl-C must not wait for the prompt, and anyio's threads are daemons only from 4.17."""
+    answer: Future[Decisions] = Future()
+
+    def work() -> None:
+        answer.set_running_or_notify_cancel()
+        try:
+            answer.set_result(ask())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(answer)
 
 
 def _ask(decide: Decide, pending: Sequence[Request]) -> dict[Any, Decision]:

@@ -37,11 +37,9 @@ def enter(run: RunState, call: CallState) -> None:
     run.scheduler.add(call.step)
     if call.result is not None:  # its driver has the answer already
         run.scheduler.answer(call.step, call.result.error)
-    elif run.aborted is not None:
+    elif run.aborted is not None or call.job.position in run.withdrawn:
         if not (run.keyed and replay.answer_from_journal(run, call)):
-            run.scheduler.answer(call.step, run.aborted)
-    elif run.withdrawn and call.job.position in run.withdrawn:
-        run.scheduler.answer(call.step, WITHDRAWN)
+            run.scheduler.answer(call.step, run.aborted or WITHDRAWN)
     elif not call.job.sources:
         admit(run, call)
 

@@ -96,7 +96,7 @@ class Attempt:
         self.nested: dict[str, Sequence[Request]] | None = None
         self._scope: Scope | None = None
         self._task: asyncio.Task[None] | None = None
-        call.live = (*call.live, self)
+        call.live += (self,)
         above = [one.grant for one in ancestors(run)] if run.lineage else ()
         self.grant: Grant = Grant(run, call, above)
         if tool.asyncio_only and not isinstance(run.loop, AsyncioRuntime):
@@ -133,7 +133,7 @@ class Attempt:
     async def _work(self) -> None:
         run, call, tool = self.run, self.call, self.tool
         self._entered = True
-        LINEAGE.set((ref(self), *run.lineage))
+        LINEAGE.set((ref(self), *run.lineage) if run.lineage else (ref(self),))
         value, failure = _NOTHING, None
         try:
             if self.grant.remote is not None:
@@ -282,9 +282,9 @@ class Attempt:
         if self.stopped is LOST:
             call.outcome = run.result_of(call, LOST)
         elif call.outcome is None:
-            call.outcome = result_with(run, call, value)
             if self.nested:
                 call.nested, self.nested = self.nested, None
+            call.outcome = result_with(run, call, value)
         if self.grant.lease is not None or (self.grant.request and self.grant.request.needs):
             self._report(True, None)
         if len(call.live) > 1:
@@ -344,13 +344,15 @@ class Attempt:
         run, call, grant = self.run, self.call, self.grant
         self.over = True
         self._task = None
-        call.live = () if len(call.live) == 1 else [one for one in call.live if one is not self]
+        call.live = (
+            () if len(call.live) == 1 else tuple(one for one in call.live if one is not self)
+        )
         if self.began is None:
             grant.refund()
-        else:
+        elif call.job.writes or self.tool.declaration.uses_any:
             run.engine.shared.cache.invalidate(call.job.keys)
         left_running = self.thread is not None and self.thread.abandoned
-        has_slots = grant.has_slots
+        has_slots = grant.request is not None and grant.request.slots
         may_yet_land = call.unknown is not None and retry_in is None and (error or call.strays)
         let_go = grant.linger if may_yet_land and self.began is not None else grant.release
         if left_running:

@@ -64,7 +64,7 @@ class CallState:
     waited: dict[str, float] | None = None
     started: float | None = None
     attempts: int = 0
-    live: Sequence[Stoppable] = ()
+    live: tuple[Stoppable, ...] = ()
     threads: int = 0
     stopped: Error | None = None
     unknown: Error | None = None

@@ -76,10 +76,11 @@ class Grant:
         run, job = self._run, self._call.job
         assert job.tool is not None
         engine, claims = run.engine, job.keys
+        shared = engine.shared
         for key, _ in claims:
             if not key:  # a claim on anything holds within its batch only
                 claims = [claim for claim in job.keys if claim[0]]
-        needs = engine.shared.needs_of(job.tool)
+        needs = shared.async_needs if job.tool.is_async else shared.needs_of(job.tool)
         if job.needs:
             needs = (*job.needs, *needs)
         if engine.coordinator is not None:
@@ -94,11 +95,11 @@ class Grant:
             parent = next((one.request for one in self._above if one.request), None)
         self.request = request = GateRequest(  # by position, which takes half the time
             self,
-            engine.shared,
+            shared,
             run.info,
             claims,
             needs,
-            self._call.step.priority,
+            self._call.step.priority if needs or self.remote else 0.0,
             parent,
             run.began,
             run.deadline,
@@ -147,11 +148,6 @@ class Grant:
     def lost(self) -> bool:
         """Whether the coordinator has stopped holding its claims."""
         return self.lease is not None and not self.lease.valid
-
-    @property
-    def has_slots(self) -> bool:
-        """Whether it holds part of a concurrency limit."""
-        return self.request is not None and bool(self.request.slots)
 
     def begin(self, now: float) -> None:
         """The tool starts, which is when it counts against a rate. Any thread may call this."""

@@ -39,7 +39,7 @@ WITHDRAWN = Error("cancelled", "The application cancelled this call.", False, "D
 
 
 class Lifetime:
-    """The base of a run. Defaults live on the class, since most batches change few of them.
+    """The base of a run. What few batches change or read has its default on the class.
 
     Args:
         engine: The orchestrator's settings and state.
@@ -60,17 +60,10 @@ class Lifetime:
         attachment: What was stored with it, if it has been resumed.
     """
 
-    deadline = NEVER
     span_name = "execute_batch"
     part_of: Mapping[str, str] | None = None
-    emit: Callable[[Any], None] | None = None
-    observer: Observer | None = None
-    closed = False
-    aborted: Error | None = None
     failure: BaseException | None = None
-    results: Results | None = None
     attachment: str | None = None
-    background: Background | None = None
     _timers: Timers | None = None
 
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
@@ -82,6 +75,13 @@ class Lifetime:
         self.done = loop.signal()
         self.context = copy_context()
         self.lineage = LINEAGE.get()
+        self.deadline = NEVER
+        self.closed = False
+        self.emit: Callable[[Any], None] | None = None
+        self.observer: Observer | None = None
+        self.aborted: Error | None = None
+        self.results: Results | None = None
+        self.background: Background | None = None
         caller = options.get("caller")
         if batch_id is None:
             key = options.get("key")

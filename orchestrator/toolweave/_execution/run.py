@@ -34,10 +34,10 @@ class Run(RunState):
 
     _ranked = 0
     _saving = False
-    _pumping = False
 
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
         RunState.__init__(self, engine, options, batch_id)
+        self._pumping = False
         self._arrived: list[CallState] = []
         self._ready: list[CallState] = []
 
@@ -110,7 +110,7 @@ class Run(RunState):
             self._stop(self.scheduler.steps, reason)
 
     def cancel_call(self, position: int) -> None:
-        self.withdrawn |= {position}
+        self.withdrawn += (position,)
         if self.results is None and position <= len(self.calls):
             self._stop([self.calls[position - 1].step], WITHDRAWN)
 

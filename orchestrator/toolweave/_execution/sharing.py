@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from .._base.caller import identity_of
+from .._base.caller import identity_of, scopes_of
 from .._base.calls import Result
 from .._planning.job import Job
 from .._planning.records import BatchInfo
@@ -106,10 +106,11 @@ def _identity(batch: BatchInfo, job: Job, shared: bool) -> tuple[Hashable, Any]:
     owner: Hashable = None
     deps = None
     if not shared:
-        # With no caller, nothing says whose request this is.
-        owner = (None, batch.id) if batch.caller is None else (identity_of(batch.caller),)
+        owner = identity_of(batch.caller), frozenset(scopes_of(batch.caller))
+        if batch.caller is None:  # nothing says whose request this is
+            owner = None, batch.id
         if isinstance(batch.deps, str | int | UUID):
-            owner = owner, batch.deps
+            owner = owner, repr(batch.deps)
         else:
             deps = batch.deps
     # Decimals may differ past the digits that their floats show.

@@ -44,11 +44,9 @@ class RunState(Lifetime):
         nested_decisions: Answers that `resume` was given for batches inside tools, by their ids.
     """
 
-    keyed = False
     pending: list[Request] | None = None
     driver: str | None = None
     nested_decisions: dict[str, dict[Any, Any]] | None = None
-    withdrawn: frozenset[int] = frozenset()
     own_flights: list[Flight] | None = None
     hurried = False
     _writer: JournalWriter | None = None
@@ -62,6 +60,8 @@ class RunState(Lifetime):
             options["untrusted"] = parent.run.planner.distrusted or bool(parent.call.job.taint)
         self.planner = Planner(engine.config, options)
         self.scheduler = Scheduler(engine.config.names_files)
+        self.keyed = False
+        self.withdrawn: tuple[int, ...] = ()
         self.calls: list[CallState] = []
         self.states: dict[Step, CallState] = {}
 

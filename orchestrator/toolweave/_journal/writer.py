@@ -152,7 +152,8 @@ class JournalWriter:
         self._recorded.add(call)
         if self.locked and call.place:
             error, place = result.error, call.place
-            if is_skip(result) and f"result:{place}" in self.stored.entries:
+            unrun = is_skip(result) or (error is not None and error.code == "cancelled")
+            if unrun and f"result:{place}" in self.stored.entries:
                 return
             if error is None or not (cut_short or _for_now(call, error)):
                 self._entries[f"result:{place}"] = write_result(call, result)

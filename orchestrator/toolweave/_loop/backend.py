@@ -103,14 +103,15 @@ class Runtime:
 
 
 class _AsyncioScope:
-    __slots__ = ("_sent", "_task")
+    __slots__ = ("_loop", "_sent", "_task")
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._task: asyncio.Task[Any] | None = None
         self._sent = False
 
     def __enter__(self) -> None:
-        self._task = asyncio.current_task()
+        self._task = asyncio.current_task(self._loop)
 
     def cancel(self) -> None:
         if (task := self._task) is None:
@@ -138,9 +139,10 @@ class _AsyncioScope:
 class _AsyncioSignal:
     """`asyncio.Event` without its checks of the loop, which are a twentieth of a small batch."""
 
-    __slots__ = ("_is_set", "_waiters")
+    __slots__ = ("_is_set", "_loop", "_waiters")
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._is_set = False
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -152,7 +154,7 @@ class _AsyncioSignal:
 
     async def wait(self) -> None:
         if not self._is_set:
-            waiter: asyncio.Future[None] = asyncio.Future()
+            waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
             self._waiters.append(waiter)
             await waiter
 
@@ -160,22 +162,22 @@ class _AsyncioSignal:
 class AsyncioRuntime(Runtime):
     """An asyncio loop, uvloop's included."""
 
-    signal = _AsyncioSignal
-    scope = _AsyncioScope
     cancelled = asyncio.CancelledError
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self.loop = loop
+        # They are told the loop because Python 3.11 makes a system call to find the running one.
+        self.signal, self.scope = partial(_AsyncioSignal, loop), partial(_AsyncioScope, loop)
         # uvloop's clock stands still between turns and has coarse steps. A test's may be virtual.
         real = type(loop).time is asyncio.BaseEventLoop.time or "uvloop" in type(loop).__module__
         self.now = time.monotonic if real else loop.time
         self._from_thread = loop.call_soon_threadsafe
 
     def spawn(self, work: Work, context: Context) -> "asyncio.Task[None]":
-        if self.loop.get_task_factory() is not None:
-            work = partial(_after_one_turn, work)
-        return self.loop.create_task(work(), context=context)
+        if self.loop.get_task_factory() is None:
+            return asyncio.Task(work(), loop=self.loop, context=context)
+        return self.loop.create_task(_after_one_turn(work), context=context)
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         return self.loop.call_later(when - self.now(), action)

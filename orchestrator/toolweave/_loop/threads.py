@@ -13,7 +13,7 @@ from .backend import Runtime
 from .foreign import before_exit
 
 _unfinished: set[Any] = set()
-"""A lock for each call that must finish, held while it runs. anyio's threads are daemons."""
+"""A lock for each call that must finish, held while it runs. anyio's threads may be daemons."""
 
 
 def _wait_for_unfinished() -> None:

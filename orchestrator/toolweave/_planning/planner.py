@@ -155,7 +155,8 @@ class Planner(Binder):
             return job
         job.writes, job.confirm = not tool.read_only, tool.confirm
         try:
-            job.text = text = arguments_text(call.arguments)
+            text = call.arguments
+            job.text = text = text if type(text) is str else arguments_text(text)
             job.given = parse_arguments(text, config.sizes, tool.signature.keeps_digits)
             if self.offered is not None and name not in self.offered:
                 message = f"The tool '{name}' is not available here."

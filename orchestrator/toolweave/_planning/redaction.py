@@ -101,7 +101,8 @@ class Secrets:
     def masked(self, job: Job) -> Any:
         """The validated arguments in JSON form, fit to show a person."""
         assert job.tool is not None
-        plain, keys = jsonable(job.arguments), job.tool.secrets
+        plain = {name: jsonable(value) for name, value in (job.arguments or {}).items()}
+        keys = job.tool.secrets
         return self.scrub(_hide(plain, keys, []) if keys else plain)
 
     def value(self, job: Job, json_text: str) -> Any:

@@ -58,7 +58,7 @@ def key_text(value: Any) -> str:
 def fold(segment: str) -> str:
     """One form for every case, Unicode form, outer spacing and spelling of a number or instant."""
     if segment.isascii():
-        if segment.isdecimal() and segment[0] != "0":  # most ids
+        if segment.isdecimal() and (segment[0] != "0" or len(segment) == 1):  # most ids
             return segment
         text = segment.lower().strip()
     else:

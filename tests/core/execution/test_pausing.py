@@ -53,6 +53,9 @@ async def test_a_call_can_be_cancelled_before_it_has_been_read():
     async with orchestrator.start(calls("write", "write"), key="k") as batch:
         batch.cancel(2)
     assert codes(batch.results) == ["ok", "cancelled"]
+    async with orchestrator.start(calls("write", "write"), key="k") as repeat:
+        repeat.cancel(1)
+    assert repeat.results[0].ok
 
 
 @virtual

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import anyio
 import pytest
@@ -32,6 +33,7 @@ def test_a_shielded_block_is_not_torn_and_what_follows_it_is_cancelled(backend):
     assert (log, codes(batch.results)) == (["debit", "credit"], ["outcome_unknown"])
 
 
+ANYIO = tuple(map(int, version("anyio").split(".")[:2]))
 EXITING = """
 import multiprocessing, sys, threading, time
 from toolweave import Call, Orchestrator, tool
@@ -58,6 +60,7 @@ else:
 
 
 @pytest.mark.parametrize("where", ["main", "child"])
+@pytest.mark.skipif(ANYIO < (4, 17), reason="before that, exit waits for all of anyio's threads")
 def test_a_process_exits_after_its_sync_writes_but_does_not_wait_for_reads(where):
     command = [sys.executable, "-c", EXITING, where]
     assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "write\n"

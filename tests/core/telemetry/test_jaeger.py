@@ -123,8 +123,8 @@ def test_the_page_names_the_wait_without_a_click(server, link, program, tmp_path
     assert "wait for rate: track" in rows
 
 
-def test_the_demo_sends_only_its_graph_run(server):
+def test_the_demo_sends_only_its_graph_run_and_its_script(server):
     names = [span["operationName"] for span in server.spans(link_printed_by(server, "demo")[-32:])]
     assert names.count("execute_batch") == 1
-    assert sum(name.startswith("execute_tool") for name in names) == 8
+    assert sum(name.startswith("execute_tool") for name in names) == 8 + 5
     assert "wait for approval: refund_order" in names
