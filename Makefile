@@ -68,7 +68,7 @@ bench: .venv/.installed-dev
 
 # Some of these need the programs that .ci/services installs.
 bench-all: bench
-	for name in scale policies overload tasks tasks_formats scripts frameworks replay journal \
+	for name in scale features policies overload tasks tasks_formats scripts frameworks replay journal \
 			sandbox mcp_servers openapi fleet durable; do \
 		PATH="$$PATH:$(CURDIR)/.services/bin" $(BENCH) peers.$$name || exit 1; \
 	done

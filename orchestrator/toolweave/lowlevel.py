@@ -47,7 +47,7 @@ from ._execution.lifetime import CANCELLED, WITHDRAWN
 from ._execution.retry import FIRST_BACKOFF, MAX_BACKOFF
 from ._journal.audit import Record, read_record, time_of, with_prompts
 from ._journal.ids import DerivedKey
-from ._loop.backend import Cancellable, current_runtime
+from ._loop.backend import current_runtime
 from ._loop.blocking import run_blocking
 from ._loop.io_thread import IOThread, Task
 from ._loop.waiting import poll, result_of
@@ -65,15 +65,14 @@ from ._scheduling.coordinator import Coordinator, Lease, LeaseRequest
 from ._scheduling.gate import GATE, GATE_CONSTANTS
 from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
-from ._scheduling.priority import rank_by_chain
 from ._scheduling.scheduler import Command, Scheduler, State, Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
 from ._tools.hinted_schema import returns_of
 from ._tools.hints import hint_of
 from ._tools.mismatch import Mismatch
-from ._tools.options import Confinement, checked
-from ._tools.schema import applicable, normalize_schema, subschemas
+from ._tools.options import checked
+from ._tools.schema import applicable
 from ._tools.tool import AnyTool
 from ._tools.variant import Declares, variant
 
@@ -105,13 +104,11 @@ __all__ = [
     "CallOutcome",
     "CallRecord",
     "CallWorker",
-    "Cancellable",
     "Capacity",
     "CheckedCall",
     "Claim",
     "ClaimTable",
     "Command",
-    "Confinement",
     "Connection",
     "Coordinator",
     "Declares",
@@ -190,7 +187,6 @@ __all__ = [
     "mask",
     "may_refer",
     "nearest",
-    "normalize_schema",
     "note_wait",
     "open_batch",
     "outcome_unknown",
@@ -199,7 +195,6 @@ __all__ = [
     "place_of",
     "poll",
     "printable",
-    "rank_by_chain",
     "read_only_arguments",
     "read_pause",
     "read_record",
@@ -215,7 +210,6 @@ __all__ = [
     "shorten",
     "standing",
     "store_caller",
-    "subschemas",
     "time_of",
     "value_json",
     "variant",

@@ -11,7 +11,7 @@ import pytest
 from support.provider import client_for, provider
 from support.request_rules import history_in, tools_in
 from support.shop import Shop
-from support.wires import ANTHROPIC, BEDROCK, CHAT, RESPONSES, SIGNATURE, WIRES
+from support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, SIGNATURE, WIRES
 from toolweave import Media, MemoryJournal, tool
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("loopback_only")]
@@ -126,7 +126,10 @@ async def test_a_connection_that_drops_runs_no_write(wire, sync):
             ) as caught:
                 await running
             outcome = caught.value
-    assert wire.check(outcome.messages)[0].answer["ok"] and not shop.writes
+    # aiohttp may raise before it has handed over the events that it had already received.
+    answers = [call.answer["ok"] for call in wire.check(outcome.messages)[:1]]
+    assert answers == [True] or (wire is GEMINI and not sync and not answers)
+    assert not shop.writes
 
 
 async def test_the_loop_stops_at_its_turn_limit():

@@ -562,9 +562,12 @@ async def test_a_generator_that_relays_events_may_be_closed_by_another_task():
             async for event in batch:
                 yield event
 
+    async def close():
+        await events.aclose()
+
     await anext(events := relay())
     async with anyio.create_task_group() as group:
-        group.start_soon(events.aclose)
+        group.start_soon(close)
     assert batch.results[0].error.code == "cancelled"
 
 
