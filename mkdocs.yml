@@ -35,7 +35,6 @@ nav:
   - Test and measure:
       - command-line.md
       - check.md
-      - lint.md
       - bench.md
       - evaluation.md
   - Inside:
