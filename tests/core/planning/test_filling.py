@@ -114,7 +114,7 @@ def test_names_that_only_look_like_code_take_any_text(name):
         ("path", "public/{{call:1}}", "../private.txt", False),
         ("file_name", "public/.{{call:1}}", "./private.txt", False),
         ("out_dir", "{{call:1}}", "a\\..\\..\\b", False),
-        ("path", "../shared/{{call:1}}", "notes..txt", True),
+        ("path", "../notes/{{call:1}}", "notes..txt", True),
     ],
 )
 def test_untrusted_text_cannot_end_a_quotation_or_climb_a_path(name, written, text, goes_in):
