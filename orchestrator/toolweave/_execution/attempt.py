@@ -349,7 +349,7 @@ class Attempt:
         )
         if self.began is None:
             grant.refund()
-        elif call.job.writes or self.tool.declaration.uses_any:
+        else:
             run.engine.shared.cache.invalidate(call.job.keys)
         left_running = self.thread is not None and self.thread.abandoned
         has_slots = grant.request is not None and grant.request.slots

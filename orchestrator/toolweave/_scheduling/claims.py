@@ -214,7 +214,6 @@ class Declaration:
     Attributes:
         names: The parameters that its keys depend on.
         names_files: Whether any key may be a `file:` key.
-        uses_any: Whether it has `uses`, by which even a read changes something.
         words: The folded segments that its templates spell out, which hold no argument.
     """
 
@@ -236,7 +235,6 @@ class Declaration:
         self.names = {name for source, _ in self._sources for name in source.names}
         self.words = frozenset(word for source, _ in self._sources for word in source.words)
         self.names_files = any(source.is_file for source, _ in self._sources)
-        self.uses_any = bool(given.get(USE))
         undeclared = given[READ] is None and given[WRITE] is None
         self._fixed = [(ANYTHING, READ if read_only else WRITE)] if undeclared else []
 
