@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from toolweave import Call, Limit, Orchestrator, ToolError, tool
+from toolweave import Cache, Call, Limit, Orchestrator, ToolError, tool
 from toolweave.lowlevel import AnyTool, Shared, derive, variant
 from toolweave_harness.bench.clock import VirtualLoop
 
@@ -87,7 +87,8 @@ async def caching() -> None:
         async def touch(key: int) -> None:
             await asyncio.sleep(0.2)
 
-        read = tool(touch, name="read", reads="k:{key}", cache=cache)
+        kept = None if cache is None else Cache(cache, shared=True)
+        read = tool(touch, name="read", reads="k:{key}", cache=kept)
         write = tool(touch, name="write", writes="k:{key}", confirm=False)
         keys = rng.choices(range(200), [1 / (rank + 1) for rank in range(200)], k=5000)
         batches = [
@@ -97,7 +98,11 @@ async def caching() -> None:
         reads = [result for result in results if result.name == "read"]
         load = statistics.mean(result.attempts for result in reads)
         mean = statistics.mean(result.ended for result in reads) * 1000
-        return [f"`cache={cache}`", f"{load:.2f}", f"{mean:.0f}"]
+        return [
+            "No cache" if cache is None else f"`Cache({cache}, shared=True)`",
+            f"{load:.2f}",
+            f"{mean:.0f}",
+        ]
 
     title = "50 calls a second of 200 ms, on 200 keys with Zipf's law, 2% writes"
     rows = [await measure(cache) for cache in (None, 0, 30)]
