@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,7 +83,12 @@ def command(
         "max_concurrent_activities": slots,
         "graceful_shutdown_timeout": timedelta(seconds=grace),
     }
-    asyncio.run(_serve(orchestrator, address, namespace, data_converter, options))
+    try:
+        asyncio.run(_serve(orchestrator, address, namespace, data_converter, options))
+    finally:
+        # The SDK's native thread may still be handing over its last answer. It cannot be joined,
+        # and it aborts the process if it finds the interpreter shutting down.
+        time.sleep(0.25)
 
 
 async def _serve(
