@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,10 +33,16 @@ class _KeptLoop:
         self.loop = asyncio.new_event_loop()
         self.process = os.getpid()
         weakref.finalize(self, _close, self.loop, self.process)
+        _keep_waking(self.loop)
 
     @property
     def usable(self) -> bool:
         return self.process == os.getpid() and not self.loop.is_closed()
+
+
+def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:
+    """Python handles a signal that comes just as the loop goes to sleep only once it wakes."""
+    loop.call_later(0.25, _keep_waking, loop, context=Context())
 
 
 def _close(loop: Any, process: int) -> None:

@@ -65,6 +65,22 @@ def test_an_interruption_at_any_moment_ends_the_batch_and_is_raised(error):
     assert orchestrator.statistics() == Statistics()
 
 
+def test_a_signal_that_does_not_wake_the_loop_is_still_handled():
+    def signal_this_thread():
+        time.sleep(0.05)
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    async def wait() -> None:
+        threading.Thread(target=signal_this_thread).start()
+        asyncio.get_running_loop().call_later(10, slept.append, True)
+        await asyncio.sleep(20)
+
+    slept = []
+    with raising(TimeLimit), pytest.raises(TimeLimit):
+        Orchestrator([tool(wait, reads=[])]).run_sync(calls("wait"))
+    assert not slept
+
+
 @pytest.mark.parametrize("run", [lambda o, c: o.run_sync(c), lambda o, c: asyncio.run(o.run(c))])
 @pytest.mark.parametrize("error", [TimeLimit, SystemExit])
 def test_a_handler_that_raises_inside_a_blocking_tool_is_not_that_tools_failure(run, error):
