@@ -65,7 +65,8 @@ from ._scheduling.coordinator import Coordinator, Lease, LeaseRequest
 from ._scheduling.gate import GATE, GATE_CONSTANTS
 from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
-from ._scheduling.scheduler import Command, Scheduler, State, Step
+from ._scheduling.scheduler import Command, Scheduler
+from ._scheduling.step import State, Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
 from ._tools.hinted_schema import returns_of

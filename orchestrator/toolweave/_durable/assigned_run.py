@@ -16,7 +16,7 @@ from .._execution.run import Run
 from .._journal.format import write_decision
 from .._journal.stored import StoredBatch
 from .._permissions.approval import CHANGED
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 from .messages import AssignedCall, Assignment, BatchFacts, CheckedCall, restore_caller
 from .replanning import Replanner
 

@@ -10,7 +10,7 @@ from .._planning.job import Job
 from .._planning.planner import Planner
 from .._planning.references.evaluate import Document
 from .._planning.references.syntax import Path, Reference
-from .._scheduling.scheduler import ITEM_SPACE
+from .._scheduling.step import ITEM_SPACE
 from .messages import AssignedCall, Assignment, SourceCall
 
 

@@ -22,7 +22,7 @@ from .._planning.job import Job
 from .._planning.planner import Planner
 from .._scheduling.gate import STOP_GRACE
 from .._scheduling.priority import rank_by_chain
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 from .assigned_run import AssignedRun, options_of
 from .checking import CheckingRun, secrets_in
 from .messages import (

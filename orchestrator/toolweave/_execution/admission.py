@@ -6,7 +6,7 @@ from functools import partial
 from .._base.calls import Error
 from .._permissions.policy import apply_policy, check_scopes, reason_to_ask
 from .._planning.job import Job
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 from . import replay
 from .call_state import CallState
 from .lifetime import WITHDRAWN

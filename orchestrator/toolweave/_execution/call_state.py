@@ -8,7 +8,7 @@ from .._base.calls import Error, Result
 from .._base.requests import Decision, Request
 from .._loop.backend import Cancellable
 from .._planning.job import Job
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 
 
 class Stoppable(Protocol):

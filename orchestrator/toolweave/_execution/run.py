@@ -18,7 +18,8 @@ from .._permissions.approval import PAUSED
 from .._planning.job import Job
 from .._scheduling.gate import STOP_GRACE
 from .._scheduling.priority import rank_by_chain
-from .._scheduling.scheduler import ASK, BIND, ITEM_SPACE, NARROW, REKEY, SETTLE, START, Step
+from .._scheduling.scheduler import ASK, BIND, NARROW, REKEY, SETTLE, START
+from .._scheduling.step import ITEM_SPACE, Step
 from . import admission, asking, nested, storing
 from .attempt import FOLLOWING, Attempt, ancestors
 from .call_state import CallState

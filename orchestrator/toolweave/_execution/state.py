@@ -16,7 +16,8 @@ from .._journal.writer import JournalWriter
 from .._loop.backend import Scope
 from .._loop.signals import raised_by_signal
 from .._planning.planner import Planner
-from .._scheduling.scheduler import Scheduler, Step
+from .._scheduling.scheduler import Scheduler
+from .._scheduling.step import Step
 from .cache import Flight
 from .call_state import CallState
 from .engine import Engine

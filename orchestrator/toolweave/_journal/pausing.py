@@ -8,7 +8,7 @@ from .._base.errors import MASK
 from .._base.options import RunOptions
 from .._planning.records import BatchInfo, CallRecord
 from .._planning.redaction import Secrets
-from .._scheduling.scheduler import ITEM_SPACE
+from .._scheduling.step import ITEM_SPACE
 from .format import arguments_digest, as_submitted, shown_arguments, stored_calls, write_result
 from .stored import StoredBatch
 

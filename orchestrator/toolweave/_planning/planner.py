@@ -12,7 +12,7 @@ from .._base.options import RunOptions
 from .._base.text import listing, nearest, shorten
 from .._scheduling.claims import WRITE, Claim
 from .._scheduling.keys import ANYTHING
-from .._scheduling.scheduler import ITEM_SPACE
+from .._scheduling.step import ITEM_SPACE
 from .._tools.mismatch import Mismatch
 from .binding import Binder
 from .config import Config

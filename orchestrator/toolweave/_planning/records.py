@@ -12,7 +12,7 @@ from .._base.calls import Result
 from .._base.errors import as_tool_error, mask
 from .._base.log import logger
 from .._base.requests import Decision
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 from .config import Config
 from .job import Job
 from .redaction import Secrets

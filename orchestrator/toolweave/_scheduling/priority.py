@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from .claim_table import Lane, lanes_entered, lanes_opposed
-from .scheduler import Step
+from .step import Step
 
 
 def rank_by_chain(steps: Iterable[Step], latency: Callable[[Step], float]) -> None:

@@ -30,7 +30,7 @@ from .._planning.edges import Edge, Edges, describe_edge, direct_edges
 from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord
 from .._scheduling.claims import READ
-from .._scheduling.scheduler import Step
+from .._scheduling.step import Step
 from . import content
 from .critical_path import NOTICEABLE, bottleneck, describe_path, gaps_before, label, tool_name
 from .summary import Summary

@@ -3,17 +3,8 @@
 import random
 
 from toolweave import Error
-from toolweave._scheduling.scheduler import (
-    ASK,
-    BIND,
-    GONE,
-    ITEM_SPACE,
-    RUNNING,
-    SETTLE,
-    START,
-    Scheduler,
-    Step,
-)
+from toolweave._scheduling.scheduler import ASK, BIND, SETTLE, START, Scheduler
+from toolweave._scheduling.step import GONE, ITEM_SPACE, RUNNING, Step
 
 KEYS = [("a",), ("a", "1"), ("a", "2"), ("b",), ("b", "1")]
 FAILED, DENIED, CANCELLED = Error("tool_error", ""), Error("denied", ""), Error("cancelled", "")
