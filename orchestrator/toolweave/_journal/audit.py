@@ -10,12 +10,14 @@ import math
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from json.encoder import encode_basestring_ascii as _quote
 from typing import Any
 
 from pydantic_core import to_json
 
 from .._base.caller import identity_of
-from .._base.calls import Result
+from .._base.calls import Error, Result
 from .._base.errors import MASK
 from .._base.json import jsonable
 from .._base.log import logger
@@ -36,6 +38,9 @@ _SHORT_PROMPT = 200
 _PROMPTS_KEPT = 64
 _TIME = re.compile(r'\{"event":"\w+","time":([0-9.]+),')
 _MAX_DIGITS = 4000
+_NOT_ENDED = '"ok":null,"error":null,"message":null'
+_SUCCEEDED = '"ok":true,"error":null,"message":null'
+_NOT_ASKED = '"reason":null,"approved":null,"decided_by":null,"proposed":null'
 
 
 def event_of(call: CallRecord, result: Result) -> str | None:
@@ -58,82 +63,91 @@ class Auditor:
         prompt: The batch's `prompt` in JSON form.
     """
 
-    __slots__ = ("_batch", "_prompt_time", "prompt")
+    __slots__ = ("_batch", "_caller", "_prompt_time", "prompt")
 
     def __init__(self, batch: BatchInfo, prompt: Any) -> None:
         self._batch = batch
-        self._prompt_time: float | None = None
+        self._caller = "null" if batch.caller is None else None
+        self._prompt_time: str | None = None
         self.prompt = None if prompt is None else jsonable(prompt)
 
     def record(self, call: CallRecord, event: str, result: Result | None) -> str:
-        """Log the event, and return it as JSON for the journal."""
-        batch, job, decision = self._batch, call.job, call.decision
-        error = result and result.error
-        record = {
-            "event": event,
-            "time": time.time(),
-            "batch": batch.id,
-            "position": job.position,
-            "item": job.item,
-            "call_id": job.call.id,
-            "caller": identity_of(batch.caller),
-            "prompt": None,
-            "tool": job.name,
-            "ok": result and not error,
-            "error": error and error.code,
-            "message": None,
-            "attempts": call.attempts,
-            "reason": batch.secrets.scrub(call.reason) if call.reason else None,
+        """Log the event, and return it as JSON for the journal.
+
+        Every write pays for this, so the text is put together from parts, most of them constant.
+        """
+        batch, job = self._batch, call.job
+        now = to_json(time.time()).decode()
+        if self._caller is None:
+            self._caller = _dump(identity_of(batch.caller))
+        if result is None:
+            outcome, value = _NOT_ENDED, "null"
+        elif result.error is None:
+            outcome, value = _SUCCEEDED, result.json
+        else:
+            outcome, value = self._failure(call, result.error), "null"
+        prompt = "null" if self.prompt is None else self._prompt(now)
+        approval = self._approval(call) if call.reason or call.decision else _NOT_ASKED
+        try:
+            call_id, tool = _quote(job.call.id), _quote(job.name)
+        except TypeError:  # some servers send a number or null
+            call_id, tool = _dump(job.call.id), _dump(job.name)
+        facts = (
+            f'{{"event":"{event}","time":{now},"batch":{_quote(batch.id)},'
+            f'"position":{job.position},"item":{"null" if job.item is None else job.item},'
+            f'"call_id":{call_id},"caller":{self._caller},"prompt":{prompt},'
+            f'"tool":{tool},{outcome},"attempts":{call.attempts},{approval},'
+            f'"untrusted":{_dump(job.taint) if job.taint else "[]"},'
+            f'"trace_id":{_quote(batch.trace_id) if batch.trace_id else "null"}'
+        )
+        try:
+            if log := logger("toolweave.audit", logging.INFO):
+                fields = json.loads(facts + "}")
+                log.info(**{name: fields[name] for name in _LOGGED})
+        except Exception:  # the application's processors must not cost a write its record or result
+            logging.getLogger("toolweave").error("the audit log failed; the journal has the record")
+        if job.arguments is None or batch.config.has_secrets or job.concealed:
+            secrets = batch.secrets
+            written = _dump(secrets.written(job, batch.config.has_secrets))
+            resolved = _dump(secrets.resolved(job))
+            if outcome is _SUCCEEDED and (job.holds_secret or secrets.may_be_in(value)):
+                value = _dump(secrets.value(job, value))
+        else:
+            # With nothing to mask, text that is JSON already goes in unparsed: it may be megabytes.
+            written, resolved = well_formed(job.text.strip()) or "{}", _dump(job.arguments)
+        return f'{facts},"resolved":{resolved},"written":{written},"result":{value}}}'
+
+    def _failure(self, call: CallRecord, error: Error) -> str:
+        job = call.job
+        hidden = job.concealed or (job.holds_secret and _ran(call))
+        message = MASK if hidden else shorten(self._batch.secrets.scrub(error.message), 4000)
+        return f'"ok":false,"error":{_dump(error.code)},"message":{_dump(message)}'
+
+    def _approval(self, call: CallRecord) -> str:
+        decision = call.decision
+        fields = {
+            "reason": self._batch.secrets.scrub(call.reason) if call.reason else None,
             "approved": None if decision is None else decision.approved is True,
             "decided_by": None if decision is None else decision.by,
             "proposed": call.proposed,
-            "untrusted": job.taint,
-            "trace_id": batch.trace_id,
         }
-        if error:
-            hidden = job.concealed or (job.holds_secret and _ran(call))
-            record["message"] = (
-                MASK if hidden else shorten(batch.secrets.scrub(error.message), 4000)
-            )
-        if self.prompt is not None:
-            self._add_prompt(record)
-        _log(record)
-        value = result.json if result and not error else "null"
-        # With nothing to mask, text that is JSON already goes in unparsed: it may be megabytes.
-        if job.arguments is not None and not (batch.config.has_secrets or job.concealed):
-            record["resolved"] = job.arguments
-            written = well_formed(job.text.strip()) or "{}"
-            return f'{_dump(record)[:-1]},"written":{written},"result":{value}}}'
-        secrets = batch.secrets
-        record["written"] = secrets.written(job, batch.config.has_secrets)
-        record["resolved"] = secrets.resolved(job)
-        if not result or error or not (job.holds_secret or secrets.may_be_in(value)):
-            return f'{_dump(record)[:-1]},"result":{value}}}'
-        record["result"] = secrets.value(job, value)
-        return _dump(record)
+        return _dump(fields)[1:-1]
 
-    def _add_prompt(self, record: Record) -> None:
+    def _prompt(self, now: str) -> str:
         if self._prompt_time is not None:
-            record["prompt_time"] = self._prompt_time
-            return
-        record["prompt"] = self._batch.secrets.scrub(self.prompt)
+            return f'null,"prompt_time":{self._prompt_time}'
         if not isinstance(self.prompt, str) or len(self.prompt) > _SHORT_PROMPT:
-            self._prompt_time = record["time"]
+            self._prompt_time = now
+        return _dump(self._batch.secrets.scrub(self.prompt))
 
 
-def _log(record: Record) -> None:
+def _dump(value: Any) -> str:
     try:
-        if log := logger("toolweave.audit", logging.INFO):
-            log.info(**{name: record[name] for name in _LOGGED})
-    except Exception:  # the application's processors must not cost a write its record or result
-        logging.getLogger("toolweave").error("the audit log failed; the journal has the record")
-
-
-def _dump(record: Record) -> str:
-    try:
-        return to_json(record, serialize_unknown=True, inf_nan_mode="strings").decode()
-    except ValueError:  # a lone surrogate in an id or a name, or a default that has no JSON form
-        return json.dumps(record | {"resolved": jsonable(record["resolved"])}, default=str)
+        return to_json(value, serialize_unknown=True, inf_nan_mode="strings").decode()
+    except ValueError:
+        with suppress(ValueError, TypeError, RecursionError):  # it can write a lone surrogate
+            return json.dumps(value, default=str, allow_nan=False)
+        return json.dumps(ascii(value))  # a default that has no JSON form
 
 
 def read_record(text: str) -> Record:

@@ -4,9 +4,10 @@ import math
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import cast
 
 from .._loop.forks import reset_after_fork
 from .._loop.waiting import poll
@@ -45,6 +46,23 @@ def _bits(id: str) -> list[tuple[int, int]]:
     return [(int.from_bytes(digest[n : n + 3]), 1 << digest[n + 3] % 8) for n in range(0, 32, 4)]
 
 
+class _ProcessState:
+    """What a forked child must not take over from its parent, whose runs it does not have.
+
+    Attributes:
+        mutex: Guards all of a journal's state.
+        locked: The ids of the batches that are locked.
+    """
+
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.mutex = threading.Lock()
+        self.locked: set[str] = set()
+
+
 class MemoryJournal(Journal):
     """A journal in this process's memory. It forgets the oldest finished batches and records first.
 
@@ -63,8 +81,7 @@ class MemoryJournal(Journal):
         if max_batches < 1 or max_size < 1:
             raise ValueError("max_batches and max_size must be 1 or more")
         self._max_batches, self._max_size = max_batches, max_size
-        self._mutex = threading.Lock()
-        self._locked: set[str] = set()
+        self._process = _ProcessState()
         self._batches: dict[str, _Kept] = {}
         self._size = 0
         # Those that are neither paused nor running, oldest first, and their size.
@@ -74,30 +91,24 @@ class MemoryJournal(Journal):
         self._records: deque[str] = deque()
         self._records_room = max_size // 10
         self._forgotten: _BloomFilter | None = None
-        reset_after_fork(self)
-
-    def after_fork(self) -> None:
-        """The runs that held locks in the parent process do not exist in its child."""
-        self._mutex = threading.Lock()
-        self._locked.clear()
 
     async def lock(self, batch_id: str) -> None:
         def take() -> bool:
-            with self._mutex:
-                free = batch_id not in self._locked
-                self._locked.add(batch_id)
+            with self._process.mutex:
+                free = batch_id not in self._process.locked
+                self._process.locked.add(batch_id)
                 self._pin(batch_id)
                 return free
 
         await poll(take)
 
     async def unlock(self, batch_id: str) -> None:
-        with self._mutex:
-            self._locked.discard(batch_id)
+        with self._process.mutex:
+            self._process.locked.discard(batch_id)
             self._unpin(batch_id)
 
     async def load(self, batch_id: str) -> dict[str, str]:
-        with self._mutex:
+        with self._process.mutex:
             if batch_id in self._batches:
                 return dict(self._batches[batch_id].entries)
             if self._forgotten is not None and batch_id in self._forgotten:
@@ -114,32 +125,38 @@ class MemoryJournal(Journal):
         records: Sequence[str] = (),
         paused_until: float | None = None,
     ) -> None:
-        with self._mutex:
+        with self._process.mutex:
             if entries or (paused_until is not None and batch_id in self._batches):
                 self._keep(batch_id, entries, paused_until)
-            for record in records:
-                self._records.append(record)
-                self._records_room -= len(record)
-            while self._records_room < 0 and len(self._records) > 1:
-                self._records_room += len(self._records.popleft())
+        for record in records:
+            self._add_record(record)
+
+    def _add_record(self, record: str) -> None:
+        with self._process.mutex:
+            records = self._records
+            records.append(record)
+            room = self._records_room - len(record)
+            while room < 0 and len(records) > 1:
+                room += len(records.popleft())
+            self._records_room = room
 
     def records(self, since: float = 0.0, until: float = math.inf) -> AsyncIterator[Record]:
         return with_prompts(self._read, since, until)
 
     async def paused(self) -> Sequence[str]:
-        with self._mutex:
+        with self._process.mutex:
             now = time.time()
             return [id for id, kept in self._batches.items() if kept.paused_until > now]
 
     async def _read(self, since: float, until: float) -> AsyncIterator[Record]:
-        with self._mutex:
+        with self._process.mutex:
             texts = list(self._records)
         for record in map(read_record, texts):
             if since <= record["time"] < until:
                 yield record
 
     async def prune(self, before: float) -> tuple[int, int]:
-        with self._mutex:
+        with self._process.mutex:
             self._expire()
             old = [id for id in self._spare if self._batches[id].saved < before]
             for id in old:
@@ -186,7 +203,7 @@ class MemoryJournal(Journal):
 
     def _unpin(self, batch_id: str) -> None:
         kept = self._batches.get(batch_id)
-        if kept is None or batch_id in self._locked or batch_id in self._spare:
+        if kept is None or batch_id in self._process.locked or batch_id in self._spare:
             return
         if kept.paused_until > time.time():
             self._next_expiry = min(self._next_expiry, kept.paused_until)
@@ -203,3 +220,13 @@ class MemoryJournal(Journal):
     def _drop(self, batch_id: str) -> None:
         self._pin(batch_id)
         self._size -= self._batches.pop(batch_id).size
+
+
+def record_taker(journal: Journal) -> Callable[[str], None] | None:
+    """A function that stores an audit record at once, if the journal is in memory.
+
+    There is none if the application has replaced `save`, which must then see every record.
+    """
+    if getattr(journal.save, "__func__", None) is not MemoryJournal.save:
+        return None
+    return cast(MemoryJournal, journal)._add_record

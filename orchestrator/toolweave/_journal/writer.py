@@ -19,6 +19,7 @@ from .._base.requests import Decision
 from .._planning.records import BatchInfo, CallRecord
 from .audit import INTENT, REQUEST, Auditor, event_of
 from .format import VERSION, as_submitted, fingerprint, stored_calls, write_decision, write_result
+from .memory import record_taker
 from .pausing import Ending, erasures, pause_entry, request_entry
 from .protocol import Journal
 from .stored import StoredBatch, is_skip
@@ -34,6 +35,8 @@ class JournalWriter:
         locked: This run holds the journal's lock on the batch, and stores results as it goes.
             Otherwise only audit records are saved, unless the batch pauses.
         stored: What earlier runs left.
+        saves: What is noted reaches the journal only with `save`. If not, the journal is in memory
+            and takes each audit record as it is made, and there are no intents or results to store.
     """
 
     locked = False
@@ -51,11 +54,14 @@ class JournalWriter:
         self._intended: set[CallRecord] = set()
         self._recorded: set[CallRecord] = set()
         self._remembered: dict[str, str] = {}
+        self._take_record = record_taker(journal)
+        self.saves = self._take_record is None
 
     async def lock(self) -> None:
         """Wait to be the batch's only run, and load what earlier ones stored."""
         await self._journal.lock(self._batch.id)
-        self.locked = True
+        self.locked = self.saves = True
+        self._take_record = None  # a record is stored together with its intent or result
         self.stored = StoredBatch(await self._journal.load(self._batch.id))
         if self._auditor.prompt is None:
             self._auditor.prompt = self.stored.pause.get("prompt")
@@ -165,10 +171,12 @@ class JournalWriter:
             self._audit(call, event, result)
 
     def _audit(self, call: CallRecord, event: str, result: Result | None) -> None:
-        if self._postponed is None:
-            self._records.append(self._auditor.record(call, event, result))
-        else:
+        if self._postponed is not None:
             self._postponed.append((call, event, result))
+        elif self._take_record is not None:
+            self._take_record(self._auditor.record(call, event, result))
+        else:
+            self._records.append(self._auditor.record(call, event, result))
 
     def release_audit(self) -> None:
         """Make the records that were postponed, now that all the batch's calls are known."""

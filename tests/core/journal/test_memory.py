@@ -85,3 +85,24 @@ async def test_records_reach_structlog_and_outlast_its_failure(caplog):
     finally:
         structlog.reset_defaults()
     assert len(await shop.journal.audit()) == 2 and "audit log failed" in caplog.text
+
+
+@pytest.mark.parametrize(("id", "name"), [(None, "save"), (3, "save"), ('"\\', None)])
+async def test_a_record_keeps_ids_and_names_as_they_came(id, name):
+    shop = host()
+    await shop.run([Call(id, name, {"text": "a"})])
+    [record] = await shop.journal.audit()
+    assert (record["call_id"], record["tool"]) == (id, name)
+
+
+async def test_a_subclass_that_replaces_save_sees_every_record():
+    seen = []
+
+    class Forwarding(MemoryJournal):
+        async def save(self, batch_id, entries, records=(), paused_until=None):
+            seen.extend(records)
+            await super().save(batch_id, entries, records, paused_until)
+
+    shop = Orchestrator([save], journal=Forwarding())
+    await shop.run([Call("", "save", {"text": "a"}), Call("", "unknown")])
+    assert len(seen) == len(await shop.journal.audit()) == 2
