@@ -76,6 +76,32 @@ async def connect(
         async with connect(".vscode/mcp.json") as tools:
             results = await Orchestrator(tools).run(calls)
 
+    While a server keeps dying, the delay before its restart doubles from 0.5 to 30 s.
+
+    The file may have comments and trailing commas. Its servers stand under `mcpServers` or
+    `servers`. Beside toolweave's own `trusted`, `declare`, `prefix` and `askHost`, a server has
+    these keys, in any letter case:
+
+    - `command`, `args`, `env`, `envFile` and `cwd` for stdio. `env` overrides `envFile`.
+    - `url` or `httpUrl`, and `headers`, for streamable HTTP.
+    - `timeout`: milliseconds for each call, or seconds beside Cline's `autoApprove` or Roo's
+      `alwaysAllow`.
+    - `"disabled": true` or `"enabled": false` leaves the server out, as do Gemini's `mcp.allowed`
+      and `mcp.excluded`, and Claude's `disabledMcpjsonServers`.
+    - `includeTools`, `enabledTools` or `tools` offers only these names or patterns.
+    - `excludeTools` or `disabledTools` leaves these out, and a name that matches no tool is an
+      error. Gemini's `tools.exclude` and Claude's `permissions.deny` leave tools out too.
+
+    Keys that only label a server or waive another host's approval (`description`, `autoApprove`,
+    `trust`) have no effect. Anything else is refused by name: an unknown key, `"type": "sse"`,
+    `sandboxEnabled`, `${input:NAME}`, and `oauth` for a server without `auth`.
+
+    `${NAME}`, `${env:NAME}`, `${NAME:-default}` and `$NAME` come from the environment, and one that
+    is unset and has no default is an error. An unset `$NAME` stays as written if it is in `args`,
+    in lower case or inside a word. `${workspaceFolder}` is the file's folder, or the project's if
+    the file is in `.vscode`, `.cursor` or the like, and servers then start there. `${userHome}`,
+    `${workspaceFolderBasename}` and `${/}` are as in VS Code.
+
     Args:
         config: A host's configuration file, or a mapping such as `{"mcpServers": {NAME: {...}}}`.
         auth: By server name, the SDK auth provider or other `httpx2.Auth` to log in with.

@@ -44,6 +44,18 @@ def create_server(
 
         await serve_stdio(create_server(Orchestrator([get_order, refund])))
 
+    A host gets text clipped and marked as any model would. A server's images, resources and links
+    stay blocks, without the annotations on text and images, and your own tools may return `Media`
+    or the SDK's blocks. Inside `run_batch` only media stay blocks, and `isError` is set only if
+    none of its calls ran.
+
+    A tool's annotations come from its declarations. It has an output schema if its server gave one,
+    or if its return type has named fields. Structured content then holds the whole value,
+    unclipped, and under `result` if it is not an object. Hosts drop a value that breaks its schema,
+    so that is sent as an error which says that the call ran. Any other object is also sent as
+    structured content, unless it had to be clipped. An untrusted tool has neither an output schema
+    nor structured content, since some hosts would show it to the model in place of the marked text.
+
     Args:
         orchestrator: Runs every call, under its own limits, policy and journal.
         servers: What `connect` gave. These tools are offered too, and hosts hear of their changes.

@@ -71,6 +71,29 @@ def load_tools(
     idempotent, and every value is untrusted. An operation that cannot be made a tool is left out,
     with a warning that says why.
 
+    An operation without an `operationId` is named like `get_orders_id`. Each tool has its
+    operation's tags, and these arguments, of which those that the model leaves out are not sent:
+
+    - One for each path, query, header or cookie parameter, sent in its `style`. A second `id`, in a
+      header, is `id_header`. A parameter that the client already sends, or that a security scheme
+      names, is hidden from the model.
+    - One for each field of a body that is a plain object, except `readOnly` fields. Any other body,
+      or one that shares a name with a parameter, is the argument `body`. JSON, forms and multipart
+      are sent as such; a file's content, and a body of any other type, is text.
+
+    A reply of JSON or text is the value, and any other type is `Media`. An empty reply is `None`,
+    or `{"location": ...}` if it has that header. A 4xx or 5xx is an error with the status and up to
+    64,000 bytes of the body, without the request's credentials.
+
+    A redirect is followed only below `base_url`, whatever the client's `follow_redirects`. A write
+    that a 301 or 302 would turn into a GET is `outcome_unknown`. A value in a path is
+    percent-encoded, slashes included. It is refused if it is empty, has `.` or `..` as a segment,
+    or would spell another operation's path, as `me` would in `/users/{id}` beside `/users/me`.
+
+    No `$ref` outside the document is fetched, so bundle a document that is split into files. An
+    operation is left out if it needs one, or has `servers` of its own that are neither the
+    document's nor the client's. TRACE, callbacks and webhooks give no tools.
+
     Args:
         spec: An OpenAPI 3.0 or 3.1 document, or the path of a JSON or YAML file.
         client: Sends the requests, all of them below its `base_url`. It brings the credentials and

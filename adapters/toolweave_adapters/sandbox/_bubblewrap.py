@@ -39,6 +39,17 @@ class Sandbox(Runner):
 
     For example: `tool(count_words, sandbox=Sandbox(read="uploads", memory="512MiB"))`.
 
+    The tool sees its grants at the same paths as outside, from the same working directory. They
+    must exist, the inner one holds where they nest, and a link that leads out of one leads nowhere.
+    The tool also has:
+
+    - Read-only, the `bin`, `lib` and `share` folders of `/`, `/usr`, `/usr/local` and Python's
+      prefixes, and installed packages. With `network`, also the resolver's settings and the public
+      certificates.
+    - A private scratch folder, which `tempfile` uses. It holds as much as `memory`, or 1 GiB, and
+      vanishes with the call. A write anywhere else, `/tmp` included, fails.
+    - The variables `PATH`, `LANG`, `HOME`, `TMPDIR` and `MALLOC_ARENA_MAX`, beside `env`.
+
     Args:
         read: Files and folders that the tool may read.
         write: Files and folders that it may read and change.

@@ -22,6 +22,11 @@ class Workers(Runner):
     Nothing is confined: a worker has the application's files, network and environment. For example:
     `tool(count_primes, sandbox=Workers(processes=4))`.
 
+    Workers start when first needed, and a forked child starts its own. Each keeps its module's
+    globals between calls, and the environment that it started with. What it prints goes to standard
+    error. `processes` counts the calls of one event loop. The wait for a free worker is part of a
+    call's `timeout`, unless the tool has `limit=Limit(concurrency=workers.processes)`.
+
     Args:
         processes: How many calls run at once. The default is the number of usable cores.
     """

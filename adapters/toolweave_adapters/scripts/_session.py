@@ -137,6 +137,10 @@ class Session:
     ) -> Self:
         """A session from `dump`, in any process and with any later version of Monty.
 
+        After an upgrade of Monty, the variables are rebuilt from the session's scripts and the
+        values that they read, up to 32 million characters. Past that they are lost, and the next
+        script is told so.
+
         Args:
             orchestrator: As for a new session, like `final_answer` and `limits`.
             data: From a store of your own. It is not signed, so never take it from a client.
