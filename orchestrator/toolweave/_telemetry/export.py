@@ -28,7 +28,7 @@ _STALL_SECONDS = 2.0
 """How long to wait for a collector that is taking nothing."""
 
 _QUEUE_SIZE = 16_384
-"""A batch hands over all its spans at once, and the SDK's 2,048 would not hold the largest."""
+"""A batch may hand over all its spans at once, and the SDK's 2,048 would not hold the largest."""
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 

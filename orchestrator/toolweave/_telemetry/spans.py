@@ -4,11 +4,13 @@ A call's span starts with its first attempt, so that the tool's own spans nest u
 with the time of the call's answer, and is handed over once the call has left the scheduler's
 table: only then are its edges certain, since a call can be answered before those ahead of it have
 started.
+
+Only the ids of a span that has been handed over are kept. A span is a dozen objects, and a large
+batch that held them all would bring on a collection of the application's whole heap.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import Context
-from dataclasses import dataclass
 from time import time_ns
 from typing import Any
 
@@ -24,34 +26,38 @@ from opentelemetry.trace import (
 )
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .._base.calls import CAUSES, Error
+from .._base.calls import Error
 from .._base.text import well_formed
-from .._planning.edges import Edge, Edges, describe_edge, direct_edges
+from .._planning.edges import Edge, describe_edge
 from .._planning.job import Job
 from .._planning.records import BatchInfo, CallRecord
-from .._scheduling.claims import READ
 from .._scheduling.step import Step
-from . import content
+from . import attributes, content
 from .critical_path import NOTICEABLE, bottleneck, describe_path, gaps_before, label, tool_name
+from .links import MAX_LINKS, Links
 from .summary import Summary
 
-_WAITS = {cause: f"toolweave.wait.{cause}" for cause in CAUSES}
-_SOURCES = {"cache": "toolweave.cached", "journal": "toolweave.replayed"}
-_MAX_LINKS = 128  # the SDK's own default
 
-
-@dataclass(slots=True, eq=False)
 class _Traced:
-    """What is kept of one call. Times are in nanoseconds of Unix time."""
+    """What is kept of one call. Times are in nanoseconds of Unix time.
 
-    call: CallRecord
+    Attributes:
+        span: From its start until it is handed over.
+        ids: Those of the span, once it has been handed over.
+        edges: Those into the call, while its span is held back.
+        backoffs: When each wait for a retry began, and its seconds.
+        arguments: Those that the call began with, if content is recorded.
+    """
+
     span: Span | None = None
-    started: int = 0
-    ended: int = 0
+    ids: SpanContext | None = None
+    started = ended = 0
     edges: Sequence[Edge] | None = None
-    complete: bool = False
     backoffs: Sequence[tuple[int, float]] = ()
     arguments: Any = None
+
+    def __init__(self, call: CallRecord) -> None:
+        self.call = call
 
 
 class Spans:
@@ -64,7 +70,7 @@ class Spans:
 
     _streamed = False
     _last: _Traced | None = None
-    _edges: Edges | None = None
+    _handed_over = 0
 
     def __init__(
         self,
@@ -76,27 +82,30 @@ class Spans:
     ) -> None:
         self._batch = batch
         self._tracer = tracer
+        self._records_content = batch.config.record_content
         self._began = time_ns()
         if part_of:  # this span only names the other process's, and records nothing itself
-            self._span = get_current_span(TraceContextTextMapPropagator().extract(part_of))
-            self.recording = self._span.get_span_context().trace_flags.sampled
+            span = get_current_span(TraceContextTextMapPropagator().extract(part_of))
+            self.recording = span.get_span_context().trace_flags.sampled
         else:
-            self._span = tracer.start_span(name, start_time=self._began)
-            self.recording = self._span.is_recording()
-        self.context = set_span_in_context(self._span)
+            span = tracer.start_span(name, start_time=self._began)
+            self.recording = span.is_recording()
+        self._span = span
+        self.context = set_span_in_context(span)
         variables.run(attach, self.context)
-        ids = self._span.get_span_context()
-        self.trace_id = f"{ids.trace_id:032x}" if ids.is_valid else None
+        ids = span.get_span_context()
+        self.trace_id = ids.trace_id.to_bytes(16).hex() if ids.is_valid else None
         self._calls: dict[Job, _Traced] = {}
         self._steps: dict[Step, _Traced] = {}
         self._parents: dict[Job, Span] = {}
-        self._unindexed: list[Job] = []
-        self._elsewhere: dict[Job, Span] = {}
+        self._elsewhere: dict[Job, SpanContext] = {}
+        self._links = Links()
 
     def span_id(self, call: CallRecord) -> str:
         """The id of the call's span, or of the batch's."""
         traced = self._calls.get(call.job)
-        return f"{((traced and traced.span) or self._span).get_span_context().span_id:016x}"
+        ids = self._ids_of(traced) if traced and traced.started else self._span.get_span_context()
+        return f"{ids.span_id:016x}"
 
     def annotate(self, attributes: Mapping[str, Any]) -> None:
         """Add attributes to the batch's span."""
@@ -105,219 +114,170 @@ class Spans:
     def ran_elsewhere(self, job: Job, span_id: int) -> None:
         """Note the span that a job of this trace has in another process."""
         trace_id = self._span.get_span_context().trace_id
-        self._elsewhere[job] = NonRecordingSpan(SpanContext(trace_id, span_id, is_remote=True))
+        self._elsewhere[job] = SpanContext(trace_id, span_id, is_remote=True)
 
     def entered(self, call: CallRecord, streaming: bool) -> None:
         """Make the call's span the current one."""
-        traced = self._traced(call)
+        traced = self._calls.get(call.job) or self._add(call)
         attach(set_span_in_context(traced.span or self._start(traced, time_ns()), self.context))
-        self._streamed |= streaming
-        if self._batch.config.record_content and traced.arguments is None:
-            traced.arguments = self._batch.secrets.resolved(
-                call.job
-            )  # before the tool changes them
+        if streaming:
+            self._streamed = True
+        if self._records_content and traced.arguments is None:  # before the tool changes them
+            traced.arguments = self._batch.secrets.resolved(call.job)
 
     def retrying(self, call: CallRecord, error: Error, delay: float) -> None:
         """Add a `retry` event to the call's span."""
-        traced = self._traced(call)
-        if traced.span is not None:
+        if (traced := self._calls.get(call.job)) is not None and traced.span is not None:
             facts = {"toolweave.attempt": call.attempts, "toolweave.backoff": delay}
             traced.span.add_event("retry", {"error.type": error.code, **facts})
             traced.backoffs = [*traced.backoffs, (time_ns(), delay)]
 
     def answered(self, call: CallRecord) -> None:
         """Note when the call's span is to end."""
-        self._last = traced = self._traced(call)
+        self._last = traced = self._calls.get(call.job) or self._add(call)
         traced.ended = time_ns()
         if call.waited and "turn" in call.waited:
             self._streamed = True
 
     def left(self, call: CallRecord) -> None:
         """Hand the call's span over, unless there may be more to put on it."""
-        traced, config = self._calls[call.job], self._batch.config
-        traced.edges = self._edges_into(call)
+        traced, edges = self._calls[call.job], self._links.into(call)
         # A secret may show only in a later call, and a driver may yet add to its attributes.
-        if not (config.record_content and config.has_secrets) and not _is_early(call):
-            self._complete(traced)
+        if (self._records_content and self._batch.config.has_secrets) or (
+            call.attributes and "toolweave.early" in call.attributes
+        ):
+            traced.edges = edges
+        else:
+            self._hand_over(traced, edges)
 
     def finished(self, summary: Summary) -> None:
         """End the spans that are still open, and the batch's."""
-        now = time_ns()
-        unfinished = [one for one in self._calls.values() if not one.complete]
-        for traced in sorted(unfinished, key=lambda one: one.call.job.order):
-            if traced.edges is None:
-                traced.edges = self._edges_into(traced.call)
-            self._complete(traced)
+        now, span = time_ns(), self._span
+        if self._handed_over < len(self._calls):
+            self._hand_over_the_rest()
         path = self._critical_path()
-        calls = [traced.call for traced in path]
         facts: dict[str, Any] = {
             "toolweave.batch.id": self._batch.id,
             "toolweave.batch.calls": summary.calls,
             "toolweave.batch.failed": summary.failed,
-            "toolweave.critical_path": describe_path(calls),
+            "toolweave.critical_path": describe_path(path),
         }
         if summary.pending:
             facts["toolweave.batch.pending"] = summary.pending
         if summary.seconds > NOTICEABLE:
-            facts["toolweave.batch.bottleneck"] = bottleneck(calls, self._streamed)
+            facts["toolweave.batch.bottleneck"] = bottleneck(path, self._streamed)
             self._name_gaps(path)
-            for traced in path[:_MAX_LINKS]:
-                ids = self._span_of(traced).get_span_context()
-                self._span.add_link(ids, {"toolweave.edge": "critical"})
+            for call in path[:MAX_LINKS]:
+                span.add_link(self._ids_of(self._calls[call.job]), {"toolweave.edge": "critical"})
         if summary.error is not None:
             facts["error.type"] = summary.error
-            self._span.set_status(StatusCode.ERROR)
-        self._span.set_attributes(facts)
-        self._span.end(now)
+            span.set_status(StatusCode.ERROR)
+        span.set_attributes(facts)
+        span.end(now)
 
-    def _traced(self, call: CallRecord) -> _Traced:
-        if (traced := self._calls.get(call.job)) is None:
-            traced = self._calls[call.job] = self._steps[call.step] = _Traced(call)
+    def _add(self, call: CallRecord) -> _Traced:
+        traced = self._calls[call.job] = self._steps[call.step] = _Traced(call)
         return traced
 
-    def _edges_into(self, call: CallRecord) -> Sequence[Edge]:
-        job = call.job
-        if call.items is None:  # an `[each]` call has handed its claims to its items
-            # Reads cannot conflict with each other, nor a lone call with itself.
-            if (
-                self._edges is None
-                and len(self._calls) > 1
-                and _any_writes([*self._unindexed[:1], job])
-            ):
-                self._edges = Edges(_MAX_LINKS)
-                for earlier in self._unindexed:
-                    self._edges.add(earlier)
-            if self._edges is not None:
-                return self._edges.add(job)
-            self._unindexed.append(job)
-        return list(direct_edges(job).values()) if job.sources or job.preconditions else ()
+    def _ids_of(self, traced: _Traced) -> SpanContext:
+        return traced.ids or (traced.span or self._start_unrun(traced)).get_span_context()
 
-    def _span_of(self, traced: _Traced) -> Span:
+    def _start_unrun(self, traced: _Traced) -> Span:
         """A call that never ran takes no time, unless it waited for an identical one's value."""
-        if traced.span is not None:
-            return traced.span
         at, call = traced.ended or time_ns(), traced.call
         if call.source == "cache":
             at = min(self._began + int(call.since * 1e9), at)
         return self._start(traced, at)
 
     def _start(self, traced: _Traced, at: int) -> Span:
-        job = traced.call.job
+        job, context = traced.call.job, self.context
         if traced.call.items is not None:
             span = self._start_each(job, at)
-        elif job.parent is None:
-            span = self._open("execute_tool", job, self.context, at)
         else:
-            inside = set_span_in_context(self._start_each(job.parent, at), self.context)
-            span = self._open("execute_tool", job, inside, at)
+            if job.parent is not None:
+                context = set_span_in_context(self._start_each(job.parent, at), context)
+            facts = attributes.at_start(job)
+            name = "execute_tool " + facts["gen_ai.tool.name"]
+            span = self._tracer.start_span(name, context, attributes=facts, start_time=at)
         traced.span, traced.started = span, at
         return span
 
     def _start_each(self, job: Job, at: int) -> Span:
-        # Not `execute_tool`, or whoever counts those would count one too many.
         if job not in self._parents:
-            self._parents[job] = self._open("execute_each", job, self.context, at)
+            facts, name = attributes.at_start(job), f"execute_each {tool_name(job)}"
+            del facts["gen_ai.operation.name"]  # or whoever counts those would count one too many
+            span = self._tracer.start_span(name, self.context, attributes=facts, start_time=at)
+            self._parents[job] = span
         return self._parents[job]
 
-    def _open(self, operation: str, job: Job, context: Any, at: int) -> Span:
-        name = tool_name(job)
-        facts: dict[str, Any] = {"gen_ai.tool.name": name, "toolweave.position": job.position}
-        if operation == "execute_tool":
-            facts["gen_ai.operation.name"] = operation
-        if job.item is not None:
-            facts["toolweave.item"] = job.item
-        if job.call.id:
-            facts["gen_ai.tool.call.id"] = well_formed(str(job.call.id)[:256])
-        if job.tool is not None:
-            facts["gen_ai.tool.type"] = "function"
-            if job.tool.description:
-                facts["gen_ai.tool.description"] = job.tool.description
-        # These four are on every span, so that a query need not treat a missing one as zero.
-        facts["toolweave.wait.data"] = facts["toolweave.wait.claims"] = 0.0
-        facts["toolweave.wait.rate"] = facts["toolweave.wait.approval"] = 0.0
-        return self._tracer.start_span(
-            f"{operation} {name}", context, attributes=facts, start_time=at
-        )
-
-    def _complete(self, traced: _Traced) -> None:
-        traced.complete = True
-        call, span = traced.call, self._span_of(traced)
-        step, result = call.step, call.result
-        assert result is not None
-        if traced.edges:
-            self._link(span, call.job, traced.edges)
-        facts: dict[str, Any] = dict(call.attributes) if call.attributes else {}
-        if call.waited:
-            for cause, seconds in call.waited.items():
-                facts[_WAITS[cause]] = round(seconds, 6)
-        if step.after is not None and (after := self._steps.get(step.after)):
-            facts["toolweave.after"] = label(after.call.job)
-        if call.attempts != 1:
-            facts["toolweave.attempts"] = call.attempts
-        if call.source in _SOURCES:
-            facts[_SOURCES[call.source]] = True
-        if step.items is not None:
-            facts["toolweave.items"] = len(step.items)
-        recorded = self._batch.config.record_content
-        if recorded:
+    def _hand_over(self, traced: _Traced, edges: Sequence[Edge]) -> None:
+        call, span = traced.call, traced.span or self._start_unrun(traced)
+        traced.span, traced.ids = None, span.get_span_context()
+        self._handed_over += 1
+        if edges:
+            self._link(span, call.job, edges)
+        facts = attributes.at_end(call)
+        if call.step.after in self._steps:
+            facts["toolweave.after"] = label(self._steps[call.step.after].call.job)
+        if self._records_content:
             facts |= content.attributes(self._batch, call, traced.arguments)
-        if step.provisional:  # it has not failed: a person has yet to decide
-            facts["toolweave.paused"] = True
-        elif result.error is not None:
-            facts["error.type"] = result.error.code
-            text = content.error_text(self._batch, call) if recorded else None
-            span.set_status(StatusCode.ERROR, text)
         if facts:
             span.set_attributes(facts)
+            if "error.type" in facts:
+                text = content.error_text(self._batch, call) if self._records_content else None
+                span.set_status(StatusCode.ERROR, text)
         span.end(traced.ended)
 
+    def _hand_over_the_rest(self) -> None:
+        rest = [traced for traced in self._calls.values() if traced.ids is None]
+        for traced in sorted(rest, key=lambda one: one.call.job.order):
+            edges = self._links.into(traced.call) if traced.edges is None else traced.edges
+            self._hand_over(traced, edges)
+
     def _link(self, span: Span, job: Job, edges: Sequence[Edge]) -> None:
-        for edge in edges[:_MAX_LINKS]:
+        for edge in edges[:MAX_LINKS]:
             traced = self._calls.get(edge.source)
-            source = self._elsewhere.get(edge.source) if traced is None else self._span_of(traced)
+            source = self._elsewhere.get(edge.source) if traced is None else self._ids_of(traced)
             # A call that was cancelled may be answered before the one whose value it was to use.
             if source is None:
                 continue
             facts = {"toolweave.edge": edge.kind}
             # Keys are made of arguments, in a spelling that scrubbing might not know.
-            if self._batch.config.record_content and not content.takes_secret(job, edge.source):
+            if self._records_content and not content.takes_secret(job, edge.source):
                 reason = self._batch.secrets.scrub(describe_edge(edge, job))
                 facts["toolweave.reason"] = well_formed(reason)
-            span.add_link(source.get_span_context(), facts)
+            span.add_link(source, facts)
 
-    def _critical_path(self) -> list[_Traced]:
+    def _critical_path(self) -> list[CallRecord]:
         """From the start of the batch to its last call, each the one whose end let the next go."""
-        chain: dict[_Traced, None] = {}
-        traced = self._last
-        while traced is not None and traced not in chain:
-            chain[traced] = None
-            after = traced.call.step.after
-            traced = None if after is None else self._steps.get(after)
-        return [one for one in reversed(chain) if not one.call.items]
+        path, traced = [], self._last
+        while traced is not None:
+            call = traced.call
+            if not call.items:
+                path.append(call)
+            # Taken out, so that the walk cannot go round in a circle.
+            self._steps.pop(call.step, None)
+            traced = None if call.step.after is None else self._steps.get(call.step.after)
+        path.reverse()
+        return path
 
-    def _name_gaps(self, path: Sequence[_Traced]) -> None:
+    def _name_gaps(self, path: Sequence[CallRecord]) -> None:
         """A timeline shows what ran. These spans say why the critical path stood still."""
         free = self._began
-        for traced in path:
-            job, until = traced.call.job, traced.started
-            for cause, seconds in gaps_before(traced.call, (until - free) / 1e9, self._streamed):
+        for call in path:
+            traced = self._calls[call.job]
+            until = traced.started
+            for cause, seconds in gaps_before(call, (until - free) / 1e9, self._streamed):
                 since = until - int(seconds * 1e9)
-                self._wait(job, cause, self.context, since, until)
+                self._wait(call.job, cause, self.context, since, until)
                 until = since
             free = traced.ended
             for since, seconds in traced.backoffs:
-                inside = set_span_in_context(self._span_of(traced), self.context)
-                self._wait(job, "backoff", inside, since, min(free, since + int(seconds * 1e9)))
+                inside = set_span_in_context(NonRecordingSpan(self._ids_of(traced)), self.context)
+                until = min(free, since + int(seconds * 1e9))
+                self._wait(call.job, "backoff", inside, since, until)
 
     def _wait(self, job: Job, cause: str, context: Any, since: int, until: int) -> None:
         facts: dict[str, Any] = {"toolweave.cause": cause, "toolweave.position": job.position}
         name = f"wait for {cause}: {tool_name(job)}"
         self._tracer.start_span(name, context, attributes=facts, start_time=since).end(until)
-
-
-def _any_writes(jobs: Iterable[Job]) -> bool:
-    return any(mode != READ for job in jobs for _, mode in job.claims)
-
-
-def _is_early(call: CallRecord) -> bool:
-    return call.attributes is not None and "toolweave.early" in call.attributes

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import weakref
 
 import anyio
 import pytest
@@ -423,3 +424,18 @@ async def test_a_span_is_handed_over_as_its_call_finishes():
     async with traced.orchestrator.start(batch):
         await anyio.sleep(2)
         assert [span.attributes["toolweave.position"] for span in traced.spans] == [1]
+
+
+@virtual
+async def test_a_span_that_was_handed_over_is_let_go_and_can_still_be_linked_to():
+    kept = []
+
+    @tool(writes="doc:a", confirm=False)
+    async def look() -> int:
+        kept.append(weakref.ref(trace.get_current_span()))
+        return sum(span() is not None for span in kept)
+
+    traced = Traced(look)
+    results = await traced.run(*[("look", {})] * 20)
+    assert results[-1].value <= 2
+    assert traced.edges == {(n, n + 1, "resource") for n in range(1, 20)}
