@@ -37,6 +37,16 @@ _STRING_OR_VALUE = re.compile(rf"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|{_STEP_
 def read_plans(file: File, tools: File | None = None) -> list[ImportedPlan]:
     """The plans in a file of any of the three formats, told apart by content.
 
+    - NESTFUL: `file` has plans, as a JSON list or JSON Lines, and `tools` is the spec file.
+      `$var1.field$` refers to the latest earlier call with that label.
+    - BFCL: `file` has single-turn `possible_answer` lines, and `tools` is the question file. Each
+      argument takes its first accepted value.
+    - LLMCompiler: `file` has numbered steps that end at `join()`, and `tools` is a NESTFUL spec
+      file that names positional arguments. `$1` and `${1}` are references, but a `$100` that is no
+      step is text.
+
+    A malformed file raises `InputError` with its name, the line and the cause.
+
     Args:
         tools: NESTFUL's specs or BFCL's questions, for the tools' schemas.
     """

@@ -105,6 +105,21 @@ def record(
 ) -> Recorder:
     """Append each batch that this orchestrator finishes to `path`.
 
+    A line holds the tools' names and declarations, the limits, each call's latency, attempts and
+    error code, and which calls it used. Each segment of a key, each tenant, and each text or
+    integer argument of up to 200 characters is stored as a salted hash, without the salt. A reader
+    can tell which values were equal, and can read one only if a key template spells it out.
+    Results, error messages, call ids, callers, the names of unknown tools and `Sensitive` values
+    are never readable.
+
+    No batch waits or fails for the recorder. If its thread falls 10,000 calls behind, or the file
+    is full or fails, batches are left out and counted in `Recorder.dropped`, and the first failure
+    is logged on `toolweave`.
+
+    Each line has `"format": "toolweave-recording"` and `"version": 1`, and stands alone. So
+    processes may share a file, and files may be rotated, cut or joined. Where lines disagree about
+    a limit, the latest counts.
+
     Args:
         values: Keep keys and short arguments readable. By default they are salted hashes.
         salt: A secret. Processes that share a coordinator need the same one, for their keys to

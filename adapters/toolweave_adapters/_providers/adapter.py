@@ -121,6 +121,11 @@ class Adapter:
         and every provider's prompt cache misses. To withhold a tool later on, give `only` or
         `untrusted` to `run` alone.
 
+        What a provider would refuse is shown in another form, and calls are checked against the
+        original. A tool named `files/read` is shown as `files_read`, with a hash if that clashes or
+        is too long. A schema with `anyOf`, `oneOf`, `allOf` or `not` at its root is shown as one
+        list of parameters, with the rule in words.
+
         Args:
             only: Names or tags of the tools to show. Give the same to `run`.
             untrusted: Leave out `sensitive` tools. Give the same to `run`.
@@ -143,6 +148,21 @@ class Adapter:
         **options: Unpack[RunOptions],
     ) -> Turn:
         """Run the calls of one turn.
+
+        Models and gateways sometimes send a turn that the provider would refuse in the next
+        request. It is repaired in `turn.messages`, and `source` is left as it is. Thinking blocks,
+        signatures and tools that the provider ran go back as they came.
+
+        - A missing or repeated call id is replaced, in both the call and its result.
+        - A call that is repeated with the same id, name and arguments runs once, unless a
+          conflicting write lies between the two. A later reference by position works if only one
+          way of counting fits, which the name in `{{call:2:get_order}}` usually settles.
+        - A model's own namespace is dropped, so `functions.read` calls `read`.
+        - Arguments that are not a JSON object become `{}`, and the call gets an error.
+        - A free-text (`custom`) call, or a member of an Anthropic toolset, gets an error. No
+          registered tool of that name runs.
+        - Blank text, and reasoning that was cut off, are removed. A turn with nothing left has no
+          messages.
 
         Args:
             source: A response, a message or a stream, as the SDK's objects or as dicts.
@@ -270,6 +290,16 @@ class Adapter:
             run = await chat.run_agent(AsyncOpenAI(), "Where is order 7?", model=model)
             print(run.stop, run.text, run.usage)
             ```
+
+        A forced `tool_choice` applies until the model has made a call, so that it can then answer.
+        After a malformed call or a reply with no candidates, the model is asked again, twice at
+        most. A `key` in `options` is extended for each turn. The list of tools stays the same
+        unless `only` is a function, and even then Anthropic and Bedrock are shown every tool; the
+        others are refused when called.
+
+        To find untrusted content, the loop reads the history for results of `untrusted` tools, and
+        for web pages and MCP results that OpenAI or Anthropic fetched themselves. In a stream, a
+        page that the provider fetches counts only from the next turn on.
 
         Args:
             client: The provider's own SDK client, sync or async.

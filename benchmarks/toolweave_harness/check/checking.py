@@ -52,6 +52,28 @@ async def check(
         assert report.ok, report
         ```
 
+    The check runs a copy of the orchestrator, one call at a time. Its policy, scopes, limits and
+    middleware apply. Its approver, journal, cache, coordinator and recorder are not used, and the
+    batches make no spans or metrics. These are watched:
+
+    - Files and folders, through Python's audit events. That misses `stat`, `exists`, and files that
+      C code opens or that were open before. A temporary file that came and went is not a write.
+      Python cannot remove an audit hook, so an idle one stays in the process.
+    - Programs that a tool starts. The working directory and absolute paths among their arguments
+      are compared before and after, up to 20,000 files each, without caches and git's index. That
+      misses what a program reads, and what it writes elsewhere.
+    - SQLite, through its own trace, which removes a trace callback of yours. That misses triggers,
+      the tables behind a view, and a connection that another thread opened before the check, unless
+      it is instrumented.
+    - Other SQL, through OpenTelemetry spans that sqlglot parses. That misses procedures too, and
+      bound values: in `orders.id = ?`, the value is taken to be the argument `order_id` or `id`.
+    - HTTP, through spans: the method and the URL, but not the body.
+
+    The `check` extra instruments httpx, requests and SQLAlchemy. The instrumentations of aiohttp,
+    urllib, urllib3 and the PostgreSQL, MySQL and SQL Server drivers are used if installed. Each is
+    turned on for the check alone. One that the application has turned on is read through its tracer
+    provider, which must record every span.
+
     Args:
         tools: An orchestrator, a list of tools, or a framework's agent. It is not changed.
         turns: Each is a list of calls. They run in order, as the turns of one conversation.

@@ -39,7 +39,11 @@ class Plan:
 
     @cached_property
     def graph(self) -> "nx.DiGraph[int]":
-        """Nodes are positions, with `id`, `name` and `error`. Edges have `kind` and `reason`."""
+        """Nodes are positions, with `id`, `name` and `error`. Edges have `kind` and `reason`.
+
+        The `kind` is "data", "resource" or "precondition". An edge that follows from a write in
+        between is left out.
+        """
         import networkx as nx
 
         graph: nx.DiGraph[int] = nx.DiGraph()

@@ -33,6 +33,14 @@ class Depends:
     What follows the `yield` sees the tool's exception, and ends before a conflicting call starts.
     If it raises, as a failed commit does, the call has failed.
 
+    - A factory runs once in an attempt, however many parameters name it. Its teardown cannot
+      swallow the tool's exception. In a lambda, name the `Context` parameter `context`.
+    - A context manager is entered, unless a plain function returned it and it is of the parameter's
+      own type. So a shared `httpx.Client` is handed over and stays open.
+    - A sync tool's sync factories run in its thread, and all others on the event loop. A sync tool
+      with an async factory does not count against `threads=`, and a timeout waits for its thread to
+      end.
+
     Args:
         factory: A function, a generator or something that makes a context manager; sync or async.
             Its parameters may be a `Context`, or have a `Depends` of their own.
