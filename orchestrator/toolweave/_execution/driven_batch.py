@@ -79,6 +79,8 @@ class DrivenBatch(OpenBatch):
         key: str = "",
         early: bool = False,
         attributes: Mapping[str, Any] | None = None,
+        untrusted: tuple[str, ...] = (),
+        exposed: Sequence[str] = (),
     ) -> Submission:
         """Add a call.
 
@@ -90,6 +92,8 @@ class DrivenBatch(OpenBatch):
                 needs no approval and gives no secret, it is answered with the code `not_early`.
                 Its span has `toolweave.early`, and stays open for `annotate`.
             attributes: For the call's span.
+            untrusted: The untrusted tools whose values the driver may have put into the arguments.
+            exposed: The parameters into which it may have put a sensitive value.
 
         Raises:
             ValueError: An earlier run of the batch had another call under this key.
@@ -100,6 +104,9 @@ class DrivenBatch(OpenBatch):
         elif key and run.keyed:
             run.writer.check_call(checked(call), key)
         (job,) = run.planner.add([checked(call)])
+        if (untrusted or exposed) and job.refusal is None:
+            job.taint, job.exposed = untrusted, exposed
+            run.planner.order(job)
         declined = early and (job.writes or job.holds_secret or job.refusal is not None)
         if declined:
             run.planner.excuse(job)

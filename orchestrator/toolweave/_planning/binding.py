@@ -130,7 +130,6 @@ class Binder(Claimer):
             dict(links.known),
             element,
             borrowed=list(links.borrowed),
-            exposed=links.exposed,
         )
         order, given = job.order + 1 + index, dict(job.given)
         item = replace(job, order=order, given=given, sources=(), links=own, parent=job, item=index)

@@ -78,7 +78,7 @@ class Claimer:
                 while the policy has not ruled.
         """
         config = self.config
-        if job.taint or job.secret or self.distrusted:
+        if job.taint or job.secret or job.exposed or self.distrusted:
             job.risk = self._risk(job)
         if asks is None:
             asks = job.writes and config.policy_asks
@@ -103,8 +103,10 @@ class Claimer:
             return f"Its arguments hold untrusted data from {listing(job.taint)}."
         if job.taint and (job.secret or tool.secrets):  # the data may say where the secret goes
             return f"It takes both a secret and untrusted data from {listing(job.taint)}."
-        if job.writes and job.links is not None and job.links.exposed:
-            return f"It would put a sensitive value into {listing(job.links.exposed)}."
+        if job.writes and job.exposed:
+            return f"It would put a sensitive value into {listing(job.exposed)}."
+        if job.concealed and self.distrusted:  # a page can have a URL fetched with the secret in it
+            return "The script holds both sensitive and untrusted data, which any call could leak."
         if job.writes and self.distrusted and tool.confirm_untrusted:
             return "The conversation holds untrusted content."
         return ""

@@ -38,6 +38,7 @@ class Job:
         links: Its references, if it has any.
         taint: The `untrusted` tools that its arguments came from.
         secret: Its arguments came from a sensitive value.
+        exposed: The parameters that take a sensitive value but are not marked `Sensitive`.
         concealed: Its arguments and its value are kept out of every record.
         risk: Why the origin of its arguments calls for approval, if it does.
         parent: For an item of an `[each]` call, that call.
@@ -66,6 +67,7 @@ class Job:
     links: "Links | None" = None
     taint: tuple[str, ...] = ()
     secret: bool = False
+    exposed: Sequence[str] = ()
     concealed: bool = False
     risk: str = ""
     parent: "Job | None" = None
@@ -130,7 +132,6 @@ class Links:
         element: For an item of an `[each]` call, its element of the list.
         filled: How many characters references have put in.
         borrowed: The parts of sensitive values that references have put in.
-        exposed: The parameters that take a sensitive value but are not marked `Sensitive`.
     """
 
     references: list[Reference]
@@ -141,7 +142,6 @@ class Links:
     element: Any = None
     filled: int = 0
     borrowed: list[Any] = field(default_factory=list)
-    exposed: Sequence[str] = ()
 
     @property
     def each(self) -> list[Reference]:

@@ -270,7 +270,7 @@ class Planner(Binder):
         if job.secret:
             templates = {name: template for name, (template, _) in links.templates.items()}
             unmarked = _unmarked(templates, job.tool.secrets, "")
-            links.exposed = list(
+            job.exposed = list(
                 {name: None for name, one in unmarked if links.targets[one].holds_secret}
             )
         self.order(job)
