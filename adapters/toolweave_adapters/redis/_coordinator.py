@@ -19,6 +19,23 @@ class RedisCoordinator:
     Example:
         orchestrator = Orchestrator(tools, coordinator=RedisCoordinator("redis://localhost:6379"))
 
+    An uncontended call makes two round trips, and waits only for the first. A call that lasts over
+    a second, or over half of its rate's window, may send one more to say when it began. A start
+    counts from then, plus up to 2% of the window as a margin. Calls that arrive together share a
+    round trip, and a process renews its lease about once a second. A call that waits in Redis holds
+    none of its process's slots.
+
+    - If the server's clock steps back, nothing stalls. If it steps forward, windows and pauses end
+      early by that much, and a step of over 80% of `lease` can end every lease at once. Workers
+      then stop their calls as `outcome_unknown` within a second. Until they do, another call can
+      get the same key, with a higher `fencing_token`.
+    - Fencing tokens follow the server's clock in microseconds, so they keep growing after a loss of
+      data unless that clock has been set back.
+    - After `FLUSHALL`, a worker that had never connected can be granted a key before the others
+      notice, which takes up to a second.
+    - A circle of waits among sub-agents is broken with `resource_busy`, but is not detected if it
+      passes through a limit that has no name. Name the limits that sub-agents use.
+
     Args:
         url: `redis://`, `rediss://` or `unix://`, of a single primary.
         namespace: Processes coordinate with those that give the same one.

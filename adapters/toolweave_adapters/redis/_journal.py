@@ -103,6 +103,10 @@ class RedisJournal(Journal):
     Example:
         orchestrator = Orchestrator(tools, journal=RedisJournal("redis://localhost:6379"))
 
+    Its keys are under `{NAMESPACE}:journal:`, where `format` gives the layout's version, which is
+    1. A batch's lock is a lease: if a process is frozen or cut off for longer and another takes the
+    batch over, the first starts no more writes.
+
     Args:
         url: `redis://`, `rediss://` or `unix://`, of a single primary.
         namespace: Journals with different ones share nothing.

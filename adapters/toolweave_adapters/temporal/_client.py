@@ -45,6 +45,25 @@ def TemporalOrchestrator(
         results = await durable.run(calls, caller="ann", key=response.id)
         ```
 
+    The calls run in other processes, so these things differ from a local batch:
+
+    - A `started` event means that the call was handed to the queue. Cancelling takes about a
+      second. If no worker confirms it within `worker_timeout` + 5 s, the client answers unfinished
+      writes `outcome_unknown`.
+    - Progress reports stay in the history, so they are bounded. A call reports every 0.25 s at
+      most, and after 5 s, every twentieth of the time that it has run. A report has the newest 10
+      messages, clipped to 200 characters. A batch has 3,000 reports, shared evenly among its
+      unanswered calls; later messages are dropped.
+    - `pending()` asks each open workflow, so it needs a worker and takes longer the more are open.
+      It may miss a batch that has only just started.
+    - An `approve` callback runs on a worker. If that worker dies, another asks again.
+    - Each worker has its own cache and its own `statistics()`.
+    - Each call's audit records hold the prompt, unless it is over 32,000 bytes. A refusal or a
+      request can be recorded twice if a worker dies while writing it.
+    - One trace holds the client's batch span and the workers' call spans, with links for data
+      edges. It has no critical path, no span for an `[each]` call as a whole, and no links for the
+      claims of calls that ran.
+
     Args:
         orchestrator: Describes the tools to a model. The workers' own is the one that runs them.
         client: Connected to Temporal.

@@ -70,6 +70,10 @@ class MemoryJournal(Journal):
     batch is kept until its requests expire. If paused batches fill the journal, the next pause is
     refused, and its calls are told so.
 
+    Forgotten keys are remembered in a filter of 16 MB. It wrongly refuses one new key in a billion
+    after a million have been forgotten, and one in 400 after ten million. While paused and running
+    batches fill the journal, a new key raises `MemoryError`.
+
     Args:
         max_batches: How many keyed or paused batches to keep.
         max_size: How many characters of batches to keep. Audit records get a tenth as many.

@@ -53,6 +53,18 @@ class _Save(NamedTuple):
 class SQLiteJournal(Journal):
     """A durable journal that the processes of one machine can share.
 
+    The file uses write-ahead logging and flushes each commit. Its format is 1, as `PRAGMA
+    user_version` says, and it has these tables:
+
+    - `batches` has `id`, `saved` and `paused_until`.
+    - `entries` has `batch`, `name` and `text`, which is JSON. The names are `batch` (the version,
+      the caller and a fingerprint of the calls) and `pause` (the calls, options, prompt and
+      attachment); for call 3, `intent:3`, `result:3`, `request:3`, `decision:3`, `call:3` and
+      `nested:3`, with `3.0` for its first item; and `driver:NAME` for a script. An empty entry has
+      been withdrawn.
+    - `audit` has `id`, `time` and `record`, which is JSON. A long prompt stands only in its batch's
+      first record, whose time the others hold as `prompt_time`.
+
     Args:
         path: On a local disk. A new file can be read by its owner only.
         timeout: Seconds to wait for another process's transaction before a save fails.
