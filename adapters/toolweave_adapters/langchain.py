@@ -159,6 +159,11 @@ def create_agent(
     Unlike `ToolweaveMiddleware`, it works with batched review, and with tools that a middleware
     adds as the agent runs.
 
+    With `HumanInTheLoopMiddleware` in its `"batched"` mode, calls without references are reviewed
+    together before the turn, and a call with references once its values are known. Under
+    `ToolweaveMiddleware`, a tool that a later middleware adds runs as undeclared, or is answered
+    with an error if `declare` matches it; here its declaration applies.
+
     Args:
         model: As for LangChain's `create_agent`.
         tools: As for LangChain's `create_agent`.

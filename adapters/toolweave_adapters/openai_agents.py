@@ -40,6 +40,11 @@ def weave(
         weave(agent, declare={"edit": {"writes": "file:{path}"}})
         ```
 
+    A tool's timeout starts once the calls ahead of it let it go, and covers its retries and its
+    `[each]` elements. If `tool_use_behavior` would end the run on a skipped call, the model gets
+    another turn. After `weave`, an agent without hooks has an empty set of them, and
+    `needs_approval=True` reads as a function.
+
     Args:
         agent: An agent of the OpenAI Agents SDK.
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.

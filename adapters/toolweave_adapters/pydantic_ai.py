@@ -36,6 +36,10 @@ class Toolweave(AbstractCapability[Any]):
         agent = Agent(model, tools=[read, edit], capabilities=[ordering])
         ```
 
+    The message history holds a copy of each value, taken as its call ended, and a run that is
+    cancelled keeps the results of the calls that had finished. `declare` is checked against the
+    tools at the first request to the model.
+
     Args:
         declare: Options of `tool()` by tool name or pattern. Undeclared tools keep their order.
         orchestrator: The one whose claims, limits, policy, middleware, journal and traces are to
