@@ -1,33 +1,28 @@
 """One try at one call: through the gate, into a task, and back to the batch."""
 
-import inspect
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from .._base.calls import Error
-from .._base.errors import Refusal
 from .._base.requests import Request
-from .._loop.backend import AsyncioRuntime, Scope
+from .._loop.backend import AsyncioRuntime, Task
 from .._loop.signals import raised_by_signal
-from .._loop.threads import ThreadCall
 from .._permissions.approval import PAUSED, Paused
-from .._permissions.policy import request_for
-from .._scheduling.gate import STOP_GRACE
+from .._scheduling.claims import Claim
+from .._scheduling.gate import GATE, STOP_GRACE
+from .._scheduling.gate_request import GateRequest
 from .._tools.finishing import PLAIN, finish_async
 from .._tools.tool import AnyTool
-from .call_state import CallState
+from .call_state import CallState, Stoppable
 from .grant import Grant
-from .invocation import context_for, result_with, through, took_effect
+from .invocation import context_for, result_with, through_middleware
 from .lifetime import LINEAGE, Lifetime
 from .retry import LOST, failure_of
 from .state import RunState
-
-if TYPE_CHECKING:
-    import asyncio
+from .threaded import in_thread, leave_thread
 
 FOLLOWING = Error("cancelled", "An identical call runs in its place.")
 """Stops an attempt that has not begun. Its call is not answered with this."""
@@ -54,24 +49,25 @@ def end_notice() -> Callable[[], None]:
     """
     lineage = LINEAGE.get()
     attempt = lineage[0]() if lineage else None
-    return (lambda: None) if attempt is None else attempt.grant.work_ended
+    grant = None if attempt is None else attempt.full_grant()
+    return (lambda: None) if grant is None else grant.work_ended
 
 
 class Attempt:
     """One try at a call. Making one sends it to the gate.
 
     Attributes:
+        grant: What it holds. None while that is nothing, or only a hold on its keys.
         stopped: Why it was told to stop.
         began: When the tool was called.
         over: The tool has returned or raised, or never will be called.
-        thread: For a sync tool, its call in a thread.
         nested: By the id of each batch that is paused inside the tool, that batch's requests.
     """
 
     __slots__ = (
         "__weakref__",
-        "_entered",
-        "_scope",
+        "_hold",
+        "_interruptible",
         "_task",
         "began",
         "call",
@@ -80,87 +76,117 @@ class Attempt:
         "over",
         "run",
         "stopped",
-        "thread",
         "tool",
     )
 
     def __init__(self, run: RunState, call: CallState) -> None:
-        tool = call.job.tool
+        job = call.job
+        tool = job.tool
         assert tool is not None
-        self.run, self.call = run, call
+        self.run = run
+        self.call = call
         self.tool: AnyTool = tool
+        self.grant: Grant | None = None
         self.stopped: Error | None = None
         self.began: float | None = None
-        self.over = self._entered = False
-        self.thread: ThreadCall | None = None
+        self.over = self._interruptible = False
         self.nested: dict[str, Sequence[Request]] | None = None
-        self._scope: Scope | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._hold = 0
         call.live += (self,)
-        above = [one.grant for one in ancestors(run)] if run.lineage else ()
-        self.grant: Grant = Grant(run, call, above)
+        claims = job.keys
+        for key, _ in claims:
+            if not key:
+                claims = _named(claims)
+                break
+        if run.needs_only_keys and tool.is_async and not job.needs and call.share is None:
+            if claims:
+                self._hold = GATE.hold(self, run.engine.shared, claims)
+            if self._hold or not claims:
+                self._task: Task = run.loop.spawn(self._work, run.context.copy())
+                return
+        self._task = None
+        self.grant = Grant(run, call, claims, _grants_above(run) if run.lineage else ())
         if tool.asyncio_only and not isinstance(run.loop, AsyncioRuntime):
             self._conclude(_NEEDS_ASYNCIO)
         else:
             self.grant.ask(self._decided)
 
     def _decided(self, refusal: Error | None) -> None:
+        assert self.grant is not None
         share = self.call.share
         if refusal is not None:
             self._conclude(refusal)
         elif share is not None and self.grant.remote is None and not share.lead():
             self._conclude(FOLLOWING)
         else:
-            loop = self.run.loop
-            self._scope = loop.scope()
-            self._task = loop.spawn(self._work, self.run.context.copy())
+            self._task = self.run.loop.spawn(self._work, self.run.context.copy())
+
+    def request_for_hold(self) -> GateRequest:
+        """The gate has to look at this attempt after all."""
+        grant = Grant(self.run, self.call, _named(self.call.job.keys))
+        grant.request.since = self.run.now() if self.began is None else self.began
+        self.grant = grant
+        return grant.request
+
+    def full_grant(self) -> Grant | None:
+        """Its grant, which takes the place of a hold. Any thread may call this."""
+        if self._hold:
+            GATE.ask_for_requests()
+        return self.grant
+
+    @property
+    def released(self) -> bool:
+        """Whether it holds nothing that a batch started inside its tool could inherit."""
+        return self.over and not self._hold if self.grant is None else self.grant.released
 
     def stop(self, reason: Error) -> None:
         """End the attempt as soon as can be."""
         if self.over:
             return
-        self.stopped = self.stopped or reason
-        if self._scope is None:
+        first, self.stopped = self.stopped is None, self.stopped or reason
+        run = self.run
+        if self._task is None:
             self._conclude(reason)
             return
-        if self._task is not None and not self._entered:
-            # A loop that shuts down cancels tasks before their first line, which reports nothing.
-            self._task.add_done_callback(lambda _: None if self.over else self._conclude(reason))
-        self._scope.cancel()
+        if first:  # a loop that shuts down cancels tasks before their first line
+            run.loop.when_done(self._task, lambda: None if self.over else self._conclude(reason))
+        run.loop.interrupt(self._task, lambda: self._interruptible and not self.over)
         # Again in a while, for a tool that swallows the cancellation and carries on.
-        self.run.timers.at(self.run.now() + STOP_GRACE, partial(self.stop, reason))
+        run.timers.at(run.now() + STOP_GRACE, partial(self.stop, reason))
 
     async def _work(self) -> None:
         run, call, tool = self.run, self.call, self.tool
-        self._entered = True
         LINEAGE.set((ref(self), *run.lineage) if run.lineage else (ref(self),))
         value, failure = _NOTHING, None
         try:
-            if self.grant.remote is not None:
-                await self._take_lease()
-            if call.job.writes and self.stopped is None and run.writer.note_intent(call):
+            if self.grant is not None and self.grant.remote is not None:
+                await self._take_lease(self.grant)
+            if call.job.writes and run.writer.saves:
                 await self._record_intent()
             if self.stopped is None:
-                assert self._scope is not None
-                with self._scope:
-                    arguments = self._begin()
-                    if run.engine.middleware:
-                        value = await self._through_middleware(arguments)
-                    elif tool.is_async:
-                        given = await tool.run(**arguments)
-                        value = given if type(given) in PLAIN else await finish_async(given)
-                    else:
-                        value = await self._in_thread(arguments)
+                arguments = self._begin()
+                if run.engine.middleware:
+                    value = await through_middleware(run, call, self.grant, arguments)
+                elif tool.is_async:
+                    given = await tool.run(**arguments)
+                    value = given if type(given) in PLAIN else await finish_async(given)
+                else:
+                    value = await in_thread(run, call, self.grant, arguments)
         except GeneratorExit:
             raise
         except BaseException as error:  # even a tool's own `sys.exit` is to harm only its call
             failure = error
         self.over = True
         try:
-            if self.grant.lease is not None and self.grant.lost:
+            if self.grant is not None and self.grant.lost:
                 self.stopped = self.stopped or LOST
-            ended, retry_in = self._failed(failure) if value is _NOTHING else self._returned(value)
-            if (call.job.writes or run.keyed) and retry_in is None:
+            ended = retry_in = None
+            if value is _NOTHING:
+                ended, retry_in = self._failed(failure)
+            else:
+                self._returned(value)
+            final = (call.job.writes or run.keyed) and retry_in is None
+            if final and (run.writer.saves or call.nested):
                 await self._record_result()
             self._conclude(ended, retry_in)
         except Exception as error:
@@ -168,35 +194,44 @@ class Attempt:
             if self in call.live:
                 self._conclude(unhandled)
 
-    async def _take_lease(self) -> None:
+    async def _take_lease(self, grant: Grant) -> None:
         """Neither this wait nor that for the journal counts against the tool's timeout."""
-        loop, share = self.run.loop, self.call.share
+        share = self.call.share
         if self.stopped is None:
-            assert self._scope is not None
-            with self._scope:
-                await self.grant.take_lease(partial(loop.call, partial(self.stop, LOST)))
-            self._scope = loop.scope()
-        if self.stopped is None and self.grant.lost:
+            self._interruptible = True
+            await grant.take_lease(partial(self.run.loop.call, partial(self.stop, LOST)))
+            self._interruptible = False
+        if self.stopped is None and grant.lost:
             self.stopped = LOST
         if self.stopped is None and share is not None and not share.lead():
             self.stopped = FOLLOWING
 
     async def _record_intent(self) -> None:
-        if not await self.run.unless_hurried(self.run.writer.save):
-            self.stopped = self.stopped or _NO_INTENT
-        elif self.grant.lost:
-            self.stopped = self.stopped or LOST
+        run = self.run
+        if self.stopped is None and run.writer.note_intent(self.call):
+            if not await run.unless_hurried(run.writer.save):
+                self.stopped = self.stopped or _NO_INTENT
+            elif self.grant is not None and self.grant.lost:
+                self.stopped = self.stopped or LOST
 
     def _begin(self) -> dict[str, Any]:
         """Count the attempt as started, and return the tool's arguments."""
         run, call, tool, grant = self.run, self.call, self.tool, self.grant
         job = call.job
         self.began = now = run.now()
+        self._interruptible = True
         call.attempts += 1
-        if grant.request is not None and grant.request.waited:
+        if grant is not None:
             grant.note_waits()
-        if tool.is_async and (job.needs or grant.lease is not None):
-            grant.begin(now)
+            if tool.is_async:
+                grant.begin(now)
+        arguments = job.arguments
+        assert arguments is not None
+        # A tool may change what it is given, which its record and its next attempt must not see.
+        if job.writes or call.decision is not None:
+            job.arguments = job.copy_arguments()
+        elif call.attempts > 1:
+            arguments = tool.signature.validate(job.given)
         if call.started is None:
             call.started = now
             if run.emit is not None:
@@ -208,76 +243,16 @@ class Attempt:
         if tool.timeout is not None:
             late = Error("timeout", f"It did not finish within {tool.timeout:g} s.", True)
             run.timers.at(now + tool.timeout, partial(self.stop, late))
-        assert job.arguments is not None
-        arguments = job.arguments
-        # A tool may change what it is given, which its record and its next attempt must not see.
-        if job.writes or call.decision is not None:
-            job.arguments = job.copy_arguments()
-        elif call.attempts > 1:
-            arguments = tool.signature.validate(job.given)
         if tool.signature.context is not None:
-            context = context_for(run, call, None if grant.lease is None else grant.lease.token)
-            return arguments | {tool.signature.context: context}
+            token = None if grant is None or grant.lease is None else grant.lease.token
+            return arguments | {tool.signature.context: context_for(run, call, token)}
         return arguments
 
     def _hedge(self) -> None:
         if not self.over and self.stopped is None:
             self.run.attempt(self.call)
 
-    async def _through_middleware(self, arguments: dict[str, Any]) -> Any:
-        run, call = self.run, self.call
-
-        returned = False
-
-        async def call_tool() -> Any:
-            nonlocal returned
-            call.source = None
-            if self.thread is not None and self.thread.leave(lambda: None):
-                raise Refusal("resource_busy", "Not run again: it is still running.")
-            if self.tool.is_async:
-                value = await finish_async(self.tool.run(**arguments))
-            else:
-                value = await self._in_thread(arguments)
-            returned = True
-            return value
-
-        if call.attempts == 1:
-            call.source = "middleware"
-        try:
-            value = await through(run.engine.middleware, request_for(run.info, call), call_tool)
-        except Exception as error:
-            if returned and not call.job.idempotent and not raised_by_signal(error):
-                raise took_effect(run, error) from None
-            raise
-        if self.thread is not None and self.thread.leave(self._thread_ended):
-            call.threads += 1  # the middleware stopped waiting, and gave a value of its own
-        return value
-
-    async def _in_thread(self, arguments: dict[str, Any]) -> Any:
-        tool = self.tool
-
-        def work() -> Any:
-            self.grant.begin(self.run.now())  # a thread may begin well after it was asked for
-            return tool.run(**arguments)
-
-        lender = self._thread_lender() if tool.thread and self.run.lineage else None
-        if lender is None:
-            self.thread = self.grant.thread = ThreadCall(work, self.call.job.writes)
-            value = await self.thread.run(self.run.loop, tool.thread)
-        elif lender.thread == threading.get_ident():
-            value = work()  # the pinned thread is waiting for this batch, and runs its loop
-        else:
-            raise Refusal("resource_busy", "Not run: its thread is waiting for this call.")
-        return await value if inspect.isawaitable(value) else value
-
-    def _thread_lender(self) -> ThreadCall | None:
-        """The call that occupies this tool's pinned thread, if the batch was started inside it."""
-        for above in ancestors(self.run):
-            if above.tool.thread is self.tool.thread and above.thread and not above.grant.released:
-                return above.thread
-        return None
-
-    def _returned(self, value: Any) -> tuple[None, None]:
+    def _returned(self, value: Any) -> None:
         run, call = self.run, self.call
         if self.stopped is LOST:
             call.outcome = run.result_of(call, LOST)
@@ -285,21 +260,20 @@ class Attempt:
             if self.nested:
                 call.nested, self.nested = self.nested, None
             call.outcome = result_with(run, call, value)
-        if self.grant.lease is not None or (self.grant.request and self.grant.request.needs):
-            self._report(True, None)
+        if self.grant is not None:
+            self._report(self.grant, True, None)
         if len(call.live) > 1:
             for other in call.live:
                 other.stop(_SUPERSEDED)
-        return None, None
 
     def _failed(self, failure: BaseException | None) -> tuple[Error, float | None]:
         """Returns the error, and the seconds until the next attempt if there is to be one."""
-        run, call = self.run, self.call
-        if self.thread is not None and self.thread.leave(self._thread_ended):
-            call.threads += 1
-        elif self.thread is not None and self.thread.thread is None:
-            call.attempts -= 1
-            self.began = None
+        run, call, grant = self.run, self.call, self.grant
+        if grant is not None and grant.thread is not None:
+            leave_thread(run, call, grant)
+            if grant.thread.thread is None:
+                call.attempts -= 1
+                self.began = None
         if self.stopped is FOLLOWING:
             return FOLLOWING, None
         if isinstance(failure, Paused) and self.stopped is None:
@@ -313,20 +287,21 @@ class Attempt:
         failed = failure_of(call.job, self.stopped, raised, began, run.info.secrets.scrub)
         if failed.unknown:
             call.unknown, call.strays = failed.error, call.strays or self.stopped is not None
-        if began and (self.stopped is None or self.stopped.code == "timeout"):
-            self._report(not failed.transient or failed.retry_after is not None, failed.retry_after)
+        if grant is not None and began and (self.stopped is None or self.stopped.code == "timeout"):
+            healthy = not failed.transient or failed.retry_after is not None
+            self._report(grant, healthy, failed.retry_after)
         if len(call.live) == 1 and call.outcome is None:
             if not call.stopped and (delay := failed.retry_in(call.job, call.attempts)) is not None:
                 return failed.error, delay
             call.outcome = run.result_of(call, call.unknown or failed.error)
         return failed.error, None
 
-    def _report(self, healthy: bool, retry_after: float | None) -> None:
+    def _report(self, grant: Grant, healthy: bool, retry_after: float | None) -> None:
         assert self.began is not None
         if healthy:
             tool, seconds = self.tool, self.run.now() - self.began
             tool.latency += (seconds - tool.latency) / 8 if tool.latency else seconds
-        self.grant.report(healthy, retry_after)
+        grant.report(healthy, retry_after)
 
     async def _record_result(self) -> None:
         """Store the result before anything that depends on it starts."""
@@ -335,49 +310,42 @@ class Attempt:
             run.writer.note_result(call, call.outcome, run.aborted is not None)
             if call.nested and call.outcome.ok:
                 run.writer.note_nested(call, call.outcome, list(call.nested))
+            recovered = nullcontext() if self.stopped is None else run.loop.recovered(self._task)
             # If this fails, the model still needs the result, and the next save tries again.
-            with suppress(run.loop.cancelled):  # the loop is shutting down
+            with recovered, suppress(run.loop.cancelled):  # the loop is shutting down
                 await run.unless_hurried(run.writer.save)
 
     def _conclude(self, error: Error | None, retry_in: float | None = None) -> None:
         """Hand the call back to its batch, and what the attempt holds back to the gate."""
-        run, call, grant = self.run, self.call, self.grant
+        run, call = self.run, self.call
         self.over = True
         self._task = None
-        call.live = (
-            () if len(call.live) == 1 else tuple(one for one in call.live if one is not self)
-        )
-        if self.began is None:
-            grant.refund()
-        else:
+        call.live = () if len(call.live) == 1 else _without(call.live, self)
+        may_yet_land = False
+        if self.began is not None:
             run.engine.shared.cache.invalidate(call.job.keys)
-        left_running = self.thread is not None and self.thread.abandoned
-        has_slots = grant.request is not None and grant.request.slots
-        may_yet_land = call.unknown is not None and retry_in is None and (error or call.strays)
-        let_go = grant.linger if may_yet_land and self.began is not None else grant.release
-        if left_running:
-            grant.abandon()
-        elif not has_slots:
-            let_go()
-        if self.began is None:
-            grant.note_waits()
-        elif self.nested and (retry_in is not None or call.live or call.nested):
+            if call.unknown is not None and retry_in is None and (error or call.strays):
+                may_yet_land = self.full_grant() is not None
+        if self._hold:
+            GATE.drop(self._hold)
+            self._hold = 0
+        last = None if self.grant is None else self.grant.end(self.began is not None, may_yet_land)
+        if self.nested and (retry_in is not None or call.live or call.nested):
             run.superseded(call, list(self.nested))
         if not call.live:
             run.attempted(call, error, retry_in)
-        # A slot is given back last, so that the calls this one has freed can compete for it.
-        if has_slots and not left_running:
-            let_go()
+        if last is not None:
+            last()
 
-    def _thread_ended(self) -> None:
-        """Runs in the abandoned thread, because the batch and even its loop may be gone."""
-        self.run.engine.shared.cache.invalidate(self.call.job.keys)
-        self.grant.release()
-        self.run.loop.call(self._thread_gone)
 
-    def _thread_gone(self) -> None:
-        run, call = self.run, self.call
-        call.threads -= 1
-        if call.step.answered and not call.threads and run.results is None:
-            run.scheduler.release(call.step)
-            run.pump()
+def _grants_above(run: Lifetime) -> list[Grant]:
+    return [grant for one in ancestors(run) if (grant := one.full_grant())]
+
+
+def _named(claims: Sequence[Claim]) -> list[Claim]:
+    """The claims that hold among batches. One on anything holds within its own batch only."""
+    return [claim for claim in claims if claim[0]]
+
+
+def _without(attempts: Sequence[Stoppable], attempt: Attempt) -> tuple[Stoppable, ...]:
+    return tuple(one for one in attempts if one is not attempt)

@@ -55,7 +55,7 @@ class Background:
         """Run `work` in a task, and `then` however that ends."""
         own = BackgroundTask(self._loop)
 
-        def end(_: object = None) -> None:
+        def end() -> None:
             if own in self._tasks:
                 del self._tasks[own]
                 try:
@@ -79,7 +79,6 @@ class Background:
             end()
 
         self._tasks[own] = None
-        own.task = task = self._loop.spawn(body, self._context.copy())
-        if task is not None:
-            task.add_done_callback(end)  # in case it is cancelled before its first line
+        own.task = self._loop.spawn(body, self._context.copy())
+        self._loop.when_done(own.task, end)
         return own

@@ -33,17 +33,17 @@ class Grant:
     Args:
         run: The attempt's batch.
         call: The attempt's call.
+        claims: The keys that it needs.
         above: The grants of the tools inside which the batch was started, nearest first.
 
     Attributes:
-        request: What it asks of the gate. None if it needs nothing there.
+        request: What it asks of the gate.
         remote: The claims and limits that it asks of the coordinator, if any.
         thread: For a sync tool, its call in a thread, which may outlast the loop.
         released: Its attempt has given everything back.
     """
 
     __slots__ = (
-        "_above",
         "_call",
         "_healthy",
         "_lingers",
@@ -52,6 +52,7 @@ class Grant:
         "_retry_after",
         "_run",
         "_work_ended",
+        "above",
         "lease",
         "released",
         "remote",
@@ -59,10 +60,11 @@ class Grant:
         "thread",
     )
 
-    def __init__(self, run: Lifetime, call: CallState, above: "Sequence[Grant]") -> None:
-        self._run, self._call, self._above = run, call, above
+    def __init__(
+        self, run: Lifetime, call: CallState, claims: Sequence[Claim], above: "Sequence[Grant]" = ()
+    ) -> None:
+        self._run, self._call, self.above = run, call, above
         self.lease: Lease | None = None
-        self.request: GateRequest | None = None
         self.remote: tuple[Sequence[Claim], Sequence[Need]] | None = None
         self.released = self._lingers = self._work_ended = False
         self.thread: ThreadCall | None = None
@@ -70,43 +72,36 @@ class Grant:
         self._noticed: Signal | None = None
         self._healthy: bool | None = None
         self._retry_after: float | None = None
-
-    def ask(self, on_decided: Callable[[Error | None], None]) -> None:
-        """Go to the gate. `on_decided` is called on the loop, with its refusal or with None."""
-        run, job = self._run, self._call.job
+        job, engine = call.job, run.engine
         assert job.tool is not None
-        engine, claims = run.engine, job.keys
-        shared = engine.shared
-        for key, _ in claims:
-            if not key:  # a claim on anything holds within its batch only
-                claims = [claim for claim in job.keys if claim[0]]
-        needs = shared.async_needs if job.tool.is_async else shared.needs_of(job.tool)
+        needs = engine.shared.needs_of(job.tool)
         if job.needs:
             needs = (*job.needs, *needs)
         if engine.coordinator is not None:
             named = [need for need in needs if need.limit.name]
             self.remote = (claims, named) if claims or named else None
             claims, needs = (), [need for need in needs if not need.limit.name]
-        if not claims and not needs and self.remote is None:
-            on_decided(None)
-            return
-        parent = None
-        if self._above:
-            parent = next((one.request for one in self._above if one.request), None)
-        self.request = request = GateRequest(  # by position, which takes half the time
+        self.request: GateRequest = GateRequest(  # by position, which takes half the time
             self,
-            shared,
+            engine.shared,
             run.info,
             claims,
             needs,
-            self._call.step.priority if needs or self.remote else 0.0,
-            parent,
+            call.step.priority,
+            above[0].request if above else None,
             run.began,
             run.deadline,
             job.tool.latency,
             () if self.remote is None else self.remote[0],
         )
-        notices = GATE.request(request, run.now())
+
+    def ask(self, on_decided: Callable[[Error | None], None]) -> None:
+        """Go to the gate. `on_decided` is called on the loop, with its refusal or with None."""
+        request = self.request
+        if not request.claims and not request.needs and self.remote is None:
+            on_decided(None)
+            return
+        notices = GATE.request(request, self._run.now())
         if request.status == GRANTED and not notices:
             on_decided(None)
             return
@@ -129,7 +124,6 @@ class Grant:
 
     def _look(self) -> None:
         request = self.request
-        assert request is not None
         if self._on_decided is None:
             if self._noticed is not None:
                 self._noticed.set()
@@ -141,7 +135,7 @@ class Grant:
 
     def _poke(self) -> None:
         request, now = self.request, self._run.now()
-        if request is not None and request.status == WAITING and request.alarm <= now:
+        if request.status == WAITING and request.alarm <= now:
             notify(GATE.poke(request, now))
 
     @property
@@ -151,15 +145,14 @@ class Grant:
 
     def begin(self, now: float) -> None:
         """The tool starts, which is when it counts against a rate. Any thread may call this."""
-        if self.request is not None:
-            for start in self.request.starts:
-                start.time = now
+        for start in self.request.starts:
+            start.time = now
         if self.lease is not None:
             self.lease.begin()
 
     def note_waits(self) -> None:
         """Add the time spent at the gate to the call's waits."""
-        if self.request is not None and (waited := self.request.waited):
+        if waited := self.request.waited:
             self.request.waited = None
             for cause, seconds in waited.items():
                 self._call.add_wait(cause, seconds)
@@ -167,42 +160,54 @@ class Grant:
     def report(self, healthy: bool, retry_after: float | None) -> None:
         """Tell the tool's limits what its service said."""
         self._healthy, self._retry_after = healthy, retry_after
-        if self.request is not None and self._call.job.needs:
+        if self._call.job.needs:
             GATE.report(self.request, self._run.now(), healthy, retry_after)
 
-    def refund(self) -> None:
+    def _refund(self) -> None:
         """The tool was not started, so it takes none of any rate."""
-        if self.request is not None:
-            for start in self.request.starts:
-                start.time = -NEVER
+        for start in self.request.starts:
+            start.time = -NEVER
 
-    def abandon(self) -> None:
-        """The tool's thread runs on, so those that it blocks are to give up in a while."""
-        if self.request is not None:
+    def end(self, began: bool, may_yet_land: bool) -> Callable[[], None] | None:
+        """The attempt is over. Returns what to call once its batch has been told, if anything.
+
+        A slot is given back then, so that the calls which this one has freed can compete for it.
+        """
+        if not began:
+            self._refund()
+        if self.thread is not None and self.thread.abandoned:
+            # The thread releases the grant. Those that it blocks are to give up in a while.
             notify(GATE.abandon(self.request, self._run.now()))
-        if self.lease is not None:
-            self.lease.abandon()
+            if self.lease is not None:
+                self.lease.abandon()
+            return None
+        let_go = self._linger if may_yet_land else self.release
+        later = let_go if self.request.slots else None
+        if later is None:
+            let_go()
+        if not began:
+            self.note_waits()
+        return later
 
     def release(self) -> None:
         """Give everything back, or stop waiting for it. Any thread may call this."""
-        self.released, self._on_decided, self._above = True, None, ()
+        self.released, self._on_decided, self.above = True, None, ()
         if self.lease is not None:
             self.lease.release(self._retry_after, self._healthy)
-        if self.request is not None:
-            self.request.owner = None
-            if notices := GATE.release(self.request, self._run.now()):
-                notify(notices)
+        self.request.owner = None
+        if notices := GATE.release(self.request, self._run.now()):
+            notify(notices)
 
-    def linger(self) -> None:
+    def _linger(self) -> None:
         """`release`, for a write that may yet land: its keys stay held for `STOP_GRACE`.
 
         Cancelling a tool does not stop a thread that it awaited, or a request that it has sent.
         """
         request = self.request
-        if request is None or not (request.claims or request.leased):
+        if not (request.claims or request.leased):
             self.release()
             return
-        self.released, self._above = True, ()
+        self.released, self.above = True, ()
         if self.lease is not None:
             self.lease.linger(self._retry_after, self._healthy)
         notify(GATE.linger(request, self._run.now()))
@@ -219,7 +224,6 @@ class Grant:
     async def take_lease(self, on_lost: Callable[[], None]) -> None:
         """Returns with both the lease and the gate's grant, which it has when this is called."""
         request, seconds = self.request, _LEASE_WAIT
-        assert request is not None
         # Files are also kept from orchestrators that do not use this coordinator. They are asked
         # for only under the lease, so that the coordinator sees every other wait for them.
         files = [claim for claim in request.leased if claim[0][:1] == ALL_FILES]
@@ -247,13 +251,13 @@ class Grant:
 
         def stand_aside() -> None:
             if asking:
-                self.refund()
+                self._refund()
                 notify(GATE.stand_aside(request, run.now()))
 
         wanted = LeaseRequest(
             claims=self.remote[0],
             needs=self.remote[1],
-            ancestors=[one.lease for one in self._above if one.lease and not one.released],
+            ancestors=[one.lease for one in self.above if one.lease and not one.released],
             batch=run.info.id,
             batch_age=now - run.began,
             time_left=run.deadline - now,
@@ -273,7 +277,7 @@ class Grant:
         return lease
 
     def _ask_again(self, request: GateRequest, claims: Sequence[Claim]) -> None:
-        self.refund()
+        self._refund()
         notices = GATE.release(request, self._run.now())
         request.claims = claims
         notify([*notices, *GATE.request(request, self._run.now())])

@@ -1,20 +1,23 @@
 """What stands between an attempt and its tool's function: arguments, middleware and the value."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from .._base.calls import Error, Result
 from .._base.context import Context
 from .._base.errors import CHECK, Refusal, as_tool_error, error_for_model
-from .._base.requests import Middleware, Request
 from .._base.text import shorten, well_formed
 from .._base.values import dump_value
 from .._journal.ids import idempotency_key
+from .._loop.signals import raised_by_signal
+from .._permissions.policy import request_for
 from .._tools.finishing import finish_async
 from .call_state import CallState
+from .grant import Grant
 from .lifetime import LINEAGE
 from .state import RunState
+from .threaded import in_thread, leave_thread
 
 _TOOK_EFFECT = "Do not call it again: it took effect."
 
@@ -47,20 +50,41 @@ def _progress(
     run.loop.call(announce)
 
 
-def through(
-    middleware: Sequence[Middleware], request: Request, call_tool: Callable[[], Awaitable[Any]]
-) -> Awaitable[Any]:
+async def through_middleware(
+    run: RunState, call: CallState, grant: Grant | None, arguments: dict[str, Any]
+) -> Any:
     """Call the tool inside the middleware, the first of which is outermost."""
-    call_next = call_tool
-    for layer in reversed(middleware):
-        call_next = partial(layer, request, call_next)
-    return finish_async(call_next())  # one may have returned `call_next()` without awaiting it
+    tool, returned = call.job.tool, False
+    assert tool is not None
 
+    async def call_tool() -> Any:
+        nonlocal returned
+        call.source = None
+        if tool.is_async:
+            value = await finish_async(tool.run(**arguments))
+        elif grant is not None and grant.thread is not None and grant.thread.leave(lambda: None):
+            raise Refusal("resource_busy", "Not run again: it is still running.")
+        else:
+            value = await in_thread(run, call, grant, arguments)
+        returned = True
+        return value
 
-def took_effect(run: RunState, raised: Exception) -> Refusal:
-    """What the model is told of a write that returned, when a middleware raised after that."""
-    error = error_for_model(as_tool_error(raised), run.info.secrets.scrub)
-    return Refusal(error.code, error.message, _TOOK_EFFECT)
+    if call.attempts == 1:
+        call.source = "middleware"
+    call_next: Callable[[], Awaitable[Any]] = call_tool
+    try:
+        request = request_for(run.info, call)
+        for layer in reversed(run.engine.middleware):
+            call_next = partial(layer, request, call_next)
+        value = await finish_async(call_next())  # one may return `call_next()` without awaiting it
+    except Exception as raised:
+        if returned and not call.job.idempotent and not raised_by_signal(raised):
+            error = error_for_model(as_tool_error(raised), run.info.secrets.scrub)
+            raise Refusal(error.code, error.message, _TOOK_EFFECT) from None
+        raise
+    if grant is not None:  # the middleware may have stopped waiting, and given a value of its own
+        leave_thread(run, call, grant)
+    return value
 
 
 def result_with(run: RunState, call: CallState, value: Any) -> Result:

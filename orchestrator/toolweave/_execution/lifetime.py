@@ -199,4 +199,4 @@ def _still_running(lineage: Lineage, parent: Any) -> Lineage:
             raise TypeError("parent= takes the Context of the tool that starts the batch")
         given: Any = parent._attempt
         lineage = given or ()
-    return tuple(one for one in lineage if (attempt := one()) and not attempt.grant.released)
+    return tuple(one for one in lineage if (attempt := one()) and not attempt.released)

@@ -32,20 +32,20 @@ class Resumption(Attempt):
 
     async def _work(self) -> None:
         run = self.run
-        self._entered = True
         LINEAGE.set((ref(self), *run.lineage))
         try:
-            if self.grant.remote is not None:
-                await self._take_lease()
+            if self.grant is not None and self.grant.remote is not None:
+                await self._take_lease(self.grant)
             if self.stopped is None:
-                assert self._scope is not None
-                with self._scope:
-                    self.began = run.now()
-                    self._take_in([await self._resume(one) for one in self._batch_ids])
+                self.began, self._interruptible = run.now(), True
+                self._take_in([await self._resume(one) for one in self._batch_ids])
         except GeneratorExit:
             raise
         except BaseException as error:
-            run.fail(None if isinstance(error, run.loop.cancelled) else error)
+            if not isinstance(error, run.loop.cancelled):
+                run.fail(error)
+            elif self.stopped is None:  # the loop is shutting down
+                run.fail(None)
         self._conclude(self.stopped)
 
     async def _resume(self, batch_id: str) -> RunState:

@@ -37,6 +37,7 @@ class RunState(Lifetime):
         states: The same and the items of `[each]` calls, by their steps.
         policy: The orchestrator's, unless a driver has given its own.
         approve: Likewise.
+        needs_only_keys: Nothing but its keys and its tool's limits can hold an async call back.
         keyed: Results are stored as they come, for a later run to take up.
         pending: The requests of the calls that are paused.
         driver: The name of a driver that names the calls, and resumes the batch itself.
@@ -61,6 +62,9 @@ class RunState(Lifetime):
             options["untrusted"] = parent.run.planner.distrusted or bool(parent.call.job.taint)
         self.planner = Planner(engine.config, options)
         self.scheduler = Scheduler(engine.config.names_files)
+        self.needs_only_keys = engine.coordinator is None and not (
+            self.lineage or engine.shared.concurrency
+        )
         self.keyed = False
         self.withdrawn: tuple[int, ...] = ()
         self.calls: list[CallState] = []

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from functools import cached_property, partial
 from types import TracebackType
@@ -25,6 +25,8 @@ _SHIELD_POLL = 0.001
 """Seconds between looks at a shielded task. anyio does not say when a shield ends."""
 
 Work = Callable[[], Coroutine[Any, Any, None]]
+Task = Any
+"""What `spawn` gives, for the other methods of the same runtime."""
 
 
 class Cancellable(Protocol):
@@ -73,8 +75,19 @@ class Runtime:
         """Lets a thread start without taking one of the 40 that the host's anyio code shares."""
         return anyio.CapacityLimiter(math.inf)
 
-    def spawn(self, work: Work, context: Context) -> "asyncio.Task[None] | None":
+    def spawn(self, work: Work, context: Context) -> Task:
         """Start a task, never before this returns. The caller keeps it, and sees that it ends."""
+        raise NotImplementedError
+
+    def when_done(self, task: Task, action: Callable[[], object]) -> None:
+        """Call `action` once the task ends, on a loop where it may end before its first line."""
+
+    def interrupt(self, task: Task, wanted: Callable[[], bool]) -> None:
+        """Cancel what the task awaits, at the first safe moment, if that is `wanted` then."""
+        raise NotImplementedError
+
+    def recovered(self, task: Task) -> AbstractContextManager[object]:
+        """A block in which a task that was interrupted can await again."""
         raise NotImplementedError
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
@@ -102,38 +115,46 @@ class Runtime:
                     return
 
 
-class _AsyncioScope:
-    __slots__ = ("_loop", "_sent", "_task")
+def _interrupt(task: "asyncio.Task[Any]", wanted: Callable[[], bool]) -> None:
+    if not wanted():
+        return
+    if task is asyncio.current_task():
+        # From inside, the cancellation could land on a later await, where it is no longer wanted.
+        task.get_loop().call_soon(_interrupt, task, wanted)
+    elif is_shielded(task):
+        task.get_loop().call_later(_SHIELD_POLL, _interrupt, task, wanted)
+    else:
+        task.cancel()
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+
+class _AsyncioScope:
+    __slots__ = ("_cancelled", "_task")
+
+    def __init__(self) -> None:
         self._task: asyncio.Task[Any] | None = None
-        self._sent = False
+        self._cancelled = False
 
     def __enter__(self) -> None:
-        self._task = asyncio.current_task(self._loop)
+        self._task = asyncio.current_task()
 
     def cancel(self) -> None:
-        if (task := self._task) is None:
-            return
-        if task is asyncio.current_task():
-            # From inside, the cancellation could land on an await beyond the block.
-            task.get_loop().call_soon(self.cancel)
-        elif is_shielded(task):
-            task.get_loop().call_later(_SHIELD_POLL, self.cancel)
-        else:
-            self._sent = True
-            task.cancel()
+        if self._task is not None:
+            self._cancelled = True
+            _interrupt(self._task, lambda: self._task is not None)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
         task, self._task = self._task, None
-        if self._sent and task is not None:
-            while task.uncancel():
-                pass
+        if self._cancelled and task is not None:
+            _uncancel(task)
             return kind is asyncio.CancelledError
         return False
+
+
+def _uncancel(task: "asyncio.Task[Any]") -> None:
+    while task.uncancel():
+        pass
 
 
 class _AsyncioSignal:
@@ -167,17 +188,27 @@ class AsyncioRuntime(Runtime):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self.loop = loop
-        # They are told the loop because Python 3.11 makes a system call to find the running one.
-        self.signal, self.scope = partial(_AsyncioSignal, loop), partial(_AsyncioScope, loop)
+        # A signal is told the loop because Python 3.11 makes a system call to find the running one.
+        self.signal, self.scope = partial(_AsyncioSignal, loop), _AsyncioScope
         # uvloop's clock stands still between turns and has coarse steps. A test's may be virtual.
         real = type(loop).time is asyncio.BaseEventLoop.time or "uvloop" in type(loop).__module__
         self.now = time.monotonic if real else loop.time
         self._from_thread = loop.call_soon_threadsafe
 
-    def spawn(self, work: Work, context: Context) -> "asyncio.Task[None]":
+    def spawn(self, work: Work, context: Context) -> Task:
         if self.loop.get_task_factory() is None:
-            return asyncio.Task(work(), loop=self.loop, context=context)
-        return self.loop.create_task(_after_one_turn(work), context=context)
+            return asyncio.Task(work(), loop=self.loop, name="toolweave", context=context)
+        return self.loop.create_task(_after_one_turn(work), name="toolweave", context=context)
+
+    def when_done(self, task: Task, action: Callable[[], object]) -> None:
+        task.add_done_callback(lambda _: action())
+
+    def interrupt(self, task: Task, wanted: Callable[[], bool]) -> None:
+        _interrupt(task, wanted)
+
+    def recovered(self, task: Task) -> AbstractContextManager[object]:
+        _uncancel(task)
+        return nullcontext()
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         return self.loop.call_later(when - self.now(), action)
@@ -204,8 +235,22 @@ class _TrioRuntime(Runtime):
         clock = trio.lowlevel.current_clock()
         self.now = time.monotonic if type(clock).__name__ == "SystemClock" else clock.current_time
 
-    def spawn(self, work: Work, context: Context) -> None:
-        self._trio.lowlevel.spawn_system_task(work, context=context)
+    def spawn(self, work: Work, context: Context) -> Task:
+        scope = self._trio.CancelScope()
+
+        async def scoped() -> None:
+            with scope:
+                await work()
+
+        self._trio.lowlevel.spawn_system_task(scoped, name="toolweave", context=context)
+        return scope
+
+    def interrupt(self, task: Task, wanted: Callable[[], bool]) -> None:
+        if wanted():
+            task.cancel()
+
+    def recovered(self, task: Task) -> AbstractContextManager[object]:
+        return self._trio.CancelScope(shield=True)
 
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         scope = self._trio.CancelScope()

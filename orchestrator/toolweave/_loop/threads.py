@@ -32,6 +32,7 @@ class ThreadCall:
 
     Args:
         work: The function.
+        executor: Where it is to run, if not in a thread of the shared pool.
         must_finish: The process is not to exit while it runs, as it would leave a write half done.
 
     Attributes:
@@ -47,21 +48,24 @@ class ThreadCall:
     _value: Any = None
     _error: BaseException | None = None
 
-    def __init__(self, work: Callable[[], Any], must_finish: bool = False) -> None:
+    def __init__(
+        self, work: Callable[[], Any], executor: Executor | None, must_finish: bool
+    ) -> None:
+        self.executor = executor
         self._work = work
         self._must_finish = must_finish
         self._lock = threading.Lock()
 
-    async def run(self, runtime: Runtime, executor: Executor | None) -> Any:
+    async def run(self, runtime: Runtime) -> Any:
         """Call the function in one of anyio's threads, or in the `executor`, and wait for it."""
-        if executor is None:
+        if self.executor is None:
             # The gate has counted the threads already.
             await anyio.to_thread.run_sync(
                 self._body, abandon_on_cancel=True, limiter=runtime.unlimited
             )
         else:
             ended = runtime.signal()
-            future = executor.submit(copy_context().run, self._body)
+            future = self.executor.submit(copy_context().run, self._body)
             future.add_done_callback(lambda _: runtime.call(ended.set))
             await ended.wait()
             future.result()

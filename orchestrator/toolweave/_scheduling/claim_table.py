@@ -157,6 +157,10 @@ class ClaimTable(Generic[T]):
         self._enter(order, claims)
         return True
 
+    def replace(self, order: int, holder: T) -> None:
+        """Put another holder in this place, with the same claims."""
+        self._holders[order] = holder
+
     def _sort(self) -> None:
         if self._apart is not None:
             self._unsorted |= self._apart.claims

@@ -32,7 +32,7 @@ from .._loop.forks import reset_after_fork
 from .bucket import DEADLINE_MARGIN, LOOKAHEAD, NEVER, Bucket, Slot, forget_all_calls
 from .claim_table import ClaimTable
 from .claims import Claim
-from .gate_request import ENDED, GRANTED, WAITING, Followers, GateRequest
+from .gate_request import ENDED, GRANTED, WAITING, Followers, GateRequest, Holder
 from .keys import ALL_FILES
 from .limit import Limit, reserving_order
 from .nesting import blockers, deadlocked, stalled, waiter_to_yield_to
@@ -79,6 +79,9 @@ class Gate:
         # One orchestrator's keys enter the table as they are, which spares most programs a copy.
         self._plain_scope = 0
         self._granted: dict[GateRequest, None] = {}
+        # By their orders in the table. There are none while a request waits, so the code for
+        # waiting finds only requests there.
+        self._holds: dict[int, Holder] = {}
         self._waiting: dict[object, WaitingBatch] = {}
         self._aside: dict[GateRequest, None] = {}
         self._orphans_sought = -NEVER
@@ -94,12 +97,52 @@ class Gate:
         self._to_lend: deque[Slot[GateRequest]] = deque()
         self._to_serve: deque[_Bucket] = deque()
 
+    def hold(self, holder: Holder, scope: object, claims: Sequence[Claim]) -> int:
+        """Grant keys without a request, if nobody waits and nobody has them. Else returns 0.
+
+        Most calls need only keys that nobody else wants, and a request would be a sixth of their
+        cost. So the holder is asked for one only once something has to look at it.
+
+        Returns:
+            A number to give to `drop`.
+        """
+        with self._lock:
+            if self._waiting or id(scope) != self._plain_scope:
+                return 0
+            order = next(self._count) - _HELD
+            if not self._table.add(order, holder, claims, True):  # type: ignore[arg-type]
+                return 0
+            self._holds[order] = holder
+            return order
+
+    def drop(self, hold: int) -> None:
+        """Give back what `hold` granted, unless its holder has been asked for a request since."""
+        with self._lock:
+            if self._holds.pop(hold, None) is not None:
+                self._table.remove(hold)
+
+    def ask_for_requests(self) -> None:
+        """Turn every hold into a granted request."""
+        with self._lock:
+            self._ask_for_requests()
+
+    def _ask_for_requests(self) -> None:
+        for order, holder in self._holds.items():
+            request = holder.request_for_hold()
+            request.scoped, request.status = request.claims, GRANTED
+            request.order, request.arrival = order, order + _HELD
+            self._table.replace(order, request)
+            self._granted[request] = None
+        self._holds.clear()
+
     def request(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """Grant the request, refuse it or queue it. One that has ended may ask again.
 
         A request that is granted at once gets no notice: its owner looks at its `status`.
         """
         with self._lock:
+            if self._holds:
+                self._ask_for_requests()
             request.scoped = request.claims
             if id(request.scope) != self._plain_scope:
                 if self._granted or self._waiting:
@@ -109,12 +152,6 @@ class Gate:
             if self._aside:
                 self._aside.pop(request, None)
             request.arrival, request.since = next(self._count), now
-            if request.parent is None and not request.needs and not self._waiting:
-                # Most calls need only keys that nobody else wants. This halves their time here.
-                held = request.arrival - _HELD
-                if self._table.add(held, request, request.scoped, True):
-                    self._granted[request], request.order, request.status = None, held, GRANTED
-                    return ()
             if request.parent is not None:
                 request.find_ancestors()
             self._try(request, now)
@@ -125,12 +162,6 @@ class Gate:
     def release(self, request: GateRequest, now: float) -> Sequence[GateRequest]:
         """Give back what the request holds, or stop it waiting."""
         with self._lock:
-            only_keys = request.order and not request.needs and request.lapses_at == NEVER
-            if only_keys and not self._waiting and not self._stuck:  # as in `request`
-                self._table.remove(request.arrival - _HELD)
-                del self._granted[request]
-                request.order, request.status, request.ancestors = None, ENDED, ()
-                return ()
             self._end(request, now)
             return self._finish(now)
 
@@ -216,6 +247,7 @@ class Gate:
     def statistics(self, scope: object, now: float) -> Statistics:
         """What the requests of one orchestrator hold and wait for."""
         with self._lock:
+            self._ask_for_requests()
             mine = [request for request in self._requests() if request.scope is scope]
             mine = [request for request in mine if request.lapses_at > now]
             return statistics_of(mine, self._table, now)

@@ -29,6 +29,13 @@ class Owner(Protocol):
         """Names its call to a person who asks what is waiting. It is written to logs."""
 
 
+class Holder(Protocol):
+    """Whoever has keys from `Gate.hold`."""
+
+    def request_for_hold(self) -> "GateRequest":
+        """A request for the same keys, with its `since`. Any thread may ask, at most once."""
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class GateRequest:
     """What an attempt asks for and holds. The attempt fills in the first group of attributes and
