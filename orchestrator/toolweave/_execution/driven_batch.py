@@ -1,6 +1,6 @@
 """An open batch with what drivers need: code that runs calls for a script or another framework."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -181,9 +181,14 @@ class DrivenBatch(OpenBatch):
         """From now on, treat the batch as one with `untrusted=True`."""
         self._local.planner.distrust()
 
-    def conceal(self) -> None:
-        """From now on, keep calls' arguments and values out of logs, spans and audit records."""
+    def conceal(self, secrets: Collection[str] = ()) -> None:
+        """From now on, keep calls' arguments and values out of logs, spans and audit records.
+
+        Args:
+            secrets: Texts to mask in requests for approval too.
+        """
         self._local.planner.conceal()
+        self._local.info.secrets.add(secrets)
 
 
 def _events_only(on_event: Callable[[Event], None]) -> Callable[[object], None]:

@@ -7,8 +7,11 @@ from enum import Enum, auto
 from .._base.calls import Error
 from .claims import Claim
 
-ITEM_SPACE = 1 << 32
-"""The gap between the orders of two calls. The items of an `[each]` call go in between."""
+ITEM_SPACE = (1 << 32) + 1
+"""The gap between the orders of two calls. The items of an `[each]` call go in between.
+
+It is odd because orders are keys of dicts, where numbers with the same low bits collide.
+"""
 
 
 class State(Enum):
