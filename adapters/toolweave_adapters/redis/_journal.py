@@ -27,7 +27,6 @@ from toolweave.lowlevel import (
     IOThread,
     Record,
     Task,
-    poll,
     read_record,
     require_positive,
     result_of,
@@ -92,7 +91,10 @@ return redis.call('ZREM', saved, id)
 """
 _PAUSED_UNTIL = """
 local times = {}
-for i, batch in ipairs(KEYS) do times[i] = redis.call('HGET', batch, '.paused') or '0' end
+for i, batch in ipairs(KEYS) do
+  local holds = redis.call('HSTRLEN', batch, ARGV[1]) > 0
+  times[i] = holds and redis.call('HGET', batch, '.paused') or '0'
+end
 return times
 """
 
@@ -140,14 +142,18 @@ class RedisJournal(Journal):
 
     async def lock(self, batch_id: str) -> None:
         owner, owners = os.urandom(16).hex(), self._own()[1]
-        await poll(lambda: owners.setdefault(batch_id, owner) is owner)
+        take, pause = self._script(_LOCK, batch_id, owner, self._lease), 0.002
         try:
-            pause = 0.002
-            while not await self._do(self._script(_LOCK, batch_id, owner, self._lease)):
+            # It is renewed only once it is held: a waiter's loop may be closed under it.
+            while (
+                batch_id in owners
+                or not await self._do(take)
+                or owners.setdefault(batch_id, owner) is not owner
+            ):
                 await anyio.sleep(pause)
                 pause = min(2 * pause, 0.1)
         except BaseException:
-            self._own()[0].submit(self._script(_UNLOCK, batch_id, owners.pop(batch_id)))
+            self._own()[0].submit(self._script(_UNLOCK, batch_id, owner))
             raise
 
     async def unlock(self, batch_id: str) -> None:
@@ -174,15 +180,22 @@ class RedisJournal(Journal):
         return with_prompts(self._read, since, until)
 
     async def paused(self) -> Sequence[str]:
+        return await self._paused_until(time.time(), math.inf, ".paused")
+
+    async def expired(self, holding: str) -> Sequence[str]:
+        return await self._paused_until(0, time.time(), holding)
+
+    async def _paused_until(self, after: float, until: float, holding: str) -> list[str]:
         # Format 1 has no index of paused batches, so every batch is looked at, a page at a time.
         paused: dict[str, float] = {}
-        cursor, now = 0, time.time()
+        cursor = 0
         while True:
             cursor, page = await self._do(["ZSCAN", f"{self._prefix}saved", cursor, "COUNT", _PAGE])
             if page:
                 keys = [f"{self._prefix}batch:{id}" for id, _ in page]
-                times = await self._do(["EVAL", _PAUSED_UNTIL, len(keys), *keys])
-                paused.update(row for row, t in zip(page, times, strict=True) if float(t) > now)
+                times = await self._do(["EVAL", _PAUSED_UNTIL, len(keys), *keys, holding])
+                rows = zip(page, map(float, times), strict=True)
+                paused.update(row for row, end in rows if after < end <= until)
             if not cursor:
                 return sorted(paused, key=lambda id: float(paused[id]))
 

@@ -5,6 +5,7 @@ outer batch resumes the inner one, and does not run the tool again: the tool's v
 note tells the model what became of the calls that waited.
 """
 
+import time
 from ast import literal_eval
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from .._base.calls import Error, Result
 from .._base.options import RunOptions
 from .._base.requests import Decisions, Request
 from .._journal.stored import StoredBatch
+from .._journal.upkeep import UPKEEP
 from .attempt import ancestors
 from .call_state import CallState
 from .engine import Engine
@@ -74,7 +76,8 @@ async def withdraw(run: RunState, batch_ids: Sequence[str]) -> None:
     """Take batches off the list of those that wait. Nobody wants their calls any more."""
     for batch_id in batch_ids:
         try:
-            await inner_of(run.engine, batch_id).engine.journal.save(batch_id, {}, (), 0.0)
+            # As expired, and not as finished, since its secrets have yet to be erased.
+            await inner_of(run.engine, batch_id).engine.journal.save(batch_id, {}, (), time.time())
         except Exception as error:
             run.info.complain("journal_failed", error)
     forget(run, batch_ids)
@@ -100,6 +103,8 @@ def _lifted(request: Request, inner: str, outer: str, position: int, item: int |
 
 async def pending(engine: Engine, caller: Any) -> list[Request]:
     """The requests in the journal, each under the outermost batch that `engine` can resume."""
+    if engine.config.has_secrets:
+        UPKEEP.search(engine.journal)
     found: dict[str, list[Request]] = {}
     inside: set[str] = set()
     for batch_id in await engine.journal.paused():

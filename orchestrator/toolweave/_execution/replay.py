@@ -2,14 +2,19 @@
 
 import time
 
+from .._base.calls import Error
 from .._base.errors import outcome_unknown
 from .._base.requests import Decision
 from .._journal.format import arguments_digest, shown_arguments
-from .._permissions.approval import CHANGED, EXPIRED
+from .._permissions.approval import CHANGED, EXPIRED, denial
 from .call_state import CallState
 from .state import RunState
 
 _INTERRUPTED = outcome_unknown("It was started before, and its end was never recorded.")
+_SOME_ITEMS = outcome_unknown("The batch expired when only some of this call's items had run.")
+_TOO_LATE = Error(
+    "skipped", "Not run: the batch has expired.", False, "Call it again if it is still needed."
+)
 
 
 def take_up(run: RunState, call: CallState) -> bool:
@@ -31,13 +36,30 @@ def answer_from_journal(run: RunState, call: CallState) -> bool:
         call.result, alone = found
         call.attempts, call.source = call.result.attempts, "journal"
         run.scheduler.narrow(call.step, run.planner.order(job, alone))
-    elif stored.begun(call.place) and not (job.tool and job.idempotent):
+    elif stored.begun(call.place) and (
+        stored.pause.get("erased") or not (job.tool and job.idempotent)
+    ):
         call.attempts, call.decision = 1, stored.decision(call.place)
         call.result = run.result_of(call, _INTERRUPTED)
+    elif stored.pause.get("expired") and call.place:
+        call.result = run.result_of(call, _expired(run, call))
     else:
         return False
     run.scheduler.answer(call.step, call.result.error, bool(call.attempts))
     return True
+
+
+def _expired(run: RunState, call: CallState) -> Error | None:
+    """The answer of an unfinished call whose batch's secrets have been erased."""
+    stored = run.writer.stored
+    if call.job.item is None and stored.has_items(call.place):
+        return _SOME_ITEMS
+    if (request := stored.request(call.place)) is None:
+        return _TOO_LATE
+    decision = stored.decision(call.place)
+    call.decision = decision if decision is not None and not decision.approved else EXPIRED
+    call.reason = request["reason"]
+    return denial(call.decision)
 
 
 def stored_decision(run: RunState, call: CallState) -> Decision | None:

@@ -62,6 +62,8 @@ async def reopen(run: RunState, decisions: Decisions) -> None:
             raise ValueError(
                 f"batch '{batch_id}' is resumed by what started it: {driver or 'resume'}"
             )
+        if driver and stored.pause.get("expired"):
+            raise LookupError(f"batch '{batch_id}' has expired, and its secrets have been erased")
         if run.nested_decisions and not stored.nesting():
             raise ValueError("a decision is on a call of another batch")
         asked = {
@@ -104,9 +106,8 @@ async def save_end(run: RunState) -> None:
         await _withdraw_cancelled(run, run.pending)
     writer, pending = run.writer, run.pending
     paused_until = max((request.expires or 0 for request in pending or ()), default=None)
-    ending = Ending(
-        run.calls, run.planner.starts, paused_until, run.aborted is not None, run.driver
-    )
+    cut_short = run.aborted is not None
+    ending = Ending(run.calls, run.planner.starts, paused_until, cut_short, run.keyed, run.driver)
     try:
         saved = await run.unless_hurried(partial(writer.close, ending))
     finally:

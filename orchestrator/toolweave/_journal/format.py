@@ -7,9 +7,11 @@
 | `call:3` | In an open batch, whose calls come one by one, the fingerprint of call 3 |
 | `intent:3` | Call 3 is about to start. Empty if it then did not |
 | `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |
+| `value:3` | The result's value, if that is long |
 | `request:3` | The call that approval was asked for, its arguments, why, and until when |
 | `decision:3` | The answer to that request |
 | `nested:3` | The ids of the paused batches that call 3 started, its tool and its position |
+| `erasure` | If it holds secrets: when it expires, and entries without them to put in place then |
 | `driver:name` | Whatever the batch's driver chose to remember |
 
 A reader must allow for a field that an earlier release did not write.
@@ -35,6 +37,9 @@ from .._planning.records import CallRecord
 from .._planning.redaction import revealed
 
 VERSION = 1
+_LONG_VALUE = 1_000_000
+"""A longer value is stored as it is. To quote it, and later unquote it, would stall the loop."""
+_NOT_READ: Any = object()
 
 
 def digest(value: Any) -> str:
@@ -128,8 +133,8 @@ def write_decision(decision: Decision) -> str:
     return json.dumps(stored, default=str)
 
 
-def write_result(call: CallRecord, result: Result) -> str:
-    """The entry `result:3`. An `[each]` call's holds only its error and the number of its items."""
+def write_result(call: CallRecord, result: Result) -> dict[str, str]:
+    """The entries of a result. An `[each]` call's has only its error and its number of items."""
     own = result.items is None
     stored = {
         "error": result.error and asdict(result.error),
@@ -141,15 +146,19 @@ def write_result(call: CallRecord, result: Result) -> str:
         "note": result.note,
         "items": None if result.items is None else len(result.items),
     }
-    value = to_json(result.json if own else "null").decode()  # much the faster, for megabytes
-    return f'{{"json":{value},{json.dumps(stored, default=str)[1:]}'
+    value, rest = result.json if own else "null", json.dumps(stored, default=str)
+    if len(value) > _LONG_VALUE:
+        return {f"result:{call.place}": rest, f"value:{call.place}": value}
+    return {f"result:{call.place}": f'{{"json":{to_json(value).decode()},{rest[1:]}'}
 
 
 def read_result(job: Job, stored: dict[str, Any]) -> Result:
     """The job's result, from what `write_result` wrote."""
-    value = json.loads(stored["json"])
+    value = _NOT_READ
     if job.tool is not None and not stored["error"] and not stored["media"]:
-        value = job.tool.restore(stored["json"], value)
+        value = job.tool.restore(stored["json"], _NOT_READ)
+    if value is _NOT_READ:
+        value = json.loads(stored["json"])
     return Result(
         job.call.id,
         job.name,

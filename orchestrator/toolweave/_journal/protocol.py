@@ -63,6 +63,17 @@ class Journal(Protocol):
         """The ids of the batches whose `paused_until` has not yet come."""
         raise TypeError(f"to list pending requests, {type(self).__name__} must implement paused()")
 
+    async def expired(self, holding: str) -> Sequence[str]:
+        """The ids of the batches whose `paused_until` has passed, and is not 0.
+
+        Without this, a batch's secrets are erased on expiry only if the process that paused it
+        still runs.
+
+        Args:
+            holding: The name of an entry. Batches in which it is missing or empty are left out.
+        """
+        return ()
+
     async def prune(self, before: float) -> tuple[int, int]:
         """Delete what is older than the Unix time `before`, except paused and running batches.
 

@@ -59,9 +59,10 @@ class SQLiteJournal(Journal):
     - `batches` has `id`, `saved` and `paused_until`.
     - `entries` has `batch`, `name` and `text`, which is JSON. The names are `batch` (the version,
       the caller and a fingerprint of the calls) and `pause` (the calls, options, prompt and
-      attachment); for call 3, `intent:3`, `result:3`, `request:3`, `decision:3`, `call:3` and
-      `nested:3`, with `3.0` for its first item; and `driver:NAME` for a script. An empty entry has
-      been withdrawn.
+      attachment); for call 3, `intent:3`, `result:3`, `value:3` (if long), `request:3`,
+      `decision:3`, `call:3` and `nested:3`, with `3.0` for its first item; `driver:NAME` for a
+      script; and `erasure`, which replaces those with secrets when the batch expires. An empty
+      entry has been withdrawn.
     - `audit` has `id`, `time` and `record`, which is JSON. A long prompt stands only in its batch's
       first record, whose time the others hold as `prompt_time`.
 
@@ -124,6 +125,14 @@ class SQLiteJournal(Journal):
     async def paused(self) -> Sequence[str]:
         query = "SELECT id FROM batches WHERE paused_until > ? ORDER BY saved"
         rows = await self._do(lambda: self._db.execute(query, [time.time()]).fetchall())
+        return [id for (id,) in rows]
+
+    async def expired(self, holding: str) -> Sequence[str]:
+        query = (
+            "SELECT id FROM batches CROSS JOIN entries ON batch = id AND name = ?"
+            " WHERE paused_until > 0 AND paused_until <= ? AND text != ''"
+        )
+        rows = await self._do(lambda: self._db.execute(query, [holding, time.time()]).fetchall())
         return [id for (id,) in rows]
 
     async def _read(self, since: float, until: float) -> AsyncIterator[Record]:

@@ -34,6 +34,11 @@ class StoredBatch:
         """What was stored when it paused, or nothing if it never did."""
         return self._json("pause") or {}
 
+    @cached_property
+    def erasure(self) -> dict[str, Any]:
+        """What is to be erased when it expires, or nothing."""
+        return self._json("erasure") or {}
+
     def groups(self) -> Iterator[tuple[list[Call], list[int]]]:
         """A paused batch's calls as they came, each group with the failures seen just before it."""
         calls, seen = [Call(*call) for call in self.pause["calls"]], defaultdict(list)
@@ -44,16 +49,29 @@ class StoredBatch:
 
     def result(self, job: Job, place: str) -> tuple[Result, bool] | None:
         """A call's result if it has one that stands, and whether it stood alone among writes."""
-        if (stored := self._json(f"result:{place}")) is None:
+        if (stored := self._result(place)) is None:
             return None
         result = read_result(job, stored)
         # A stored skip only shows that the skip has been audited, unless the arguments are gone.
         if is_skip(result) and not self.pause.get("erased"):
             return None
         if stored.get("items") is not None:
-            items = (self._json(f"result:{place}.{index}") for index in range(stored["items"]))
+            items = [self._result(f"{place}.{index}") for index in range(stored["items"])]
+            if None in items:
+                return None
             gather_items(result, [read_result(job, item) for item in items])
         return result, stored["alone"]
+
+    def _result(self, place: str) -> Any:
+        stored = self._json(f"result:{place}")
+        if stored is not None and "json" not in stored:
+            stored["json"] = self.entries[f"value:{place}"]
+        return stored
+
+    def has_items(self, place: str) -> bool:
+        """Whether an item of this call was started or answered."""
+        prefixes = f"intent:{place}.", f"result:{place}."
+        return any(name.startswith(prefixes) for name in self.entries)
 
     def begun(self, place: str) -> bool:
         """Whether a write was started. If it has no result, it may or may not have taken effect."""
@@ -86,7 +104,7 @@ class StoredBatch:
     def pending(self, batch_id: str, caller: Any) -> Iterator[Request]:
         """The requests that can still be decided. Their arguments are in JSON form."""
         for place, request in self.requests():
-            answered = f"decision:{place}" in self.entries or f"result:{place}" in self.entries
+            answered = f"decision:{place}" in self.entries or self.entries.get(f"result:{place}")
             if not answered and time.time() <= request["expires"]:
                 yield self._pending(batch_id, caller, place, request)
 

@@ -11,6 +11,7 @@ Rules:
 import json
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._base.caller import identity_of
 from .._base.calls import Call, Error, Result
@@ -18,11 +19,13 @@ from .._base.options import RunOptions
 from .._base.requests import Decision
 from .._planning.records import BatchInfo, CallRecord
 from .audit import INTENT, REQUEST, Auditor, event_of
+from .erasing import ERASURE, erase_finished, erasure_entry
 from .format import VERSION, as_submitted, fingerprint, stored_calls, write_decision, write_result
 from .memory import record_taker
-from .pausing import Ending, erasures, pause_entry, request_entry
+from .pausing import Ending, pause_of, request_entry
 from .protocol import Journal
 from .stored import StoredBatch, is_skip
+from .upkeep import UPKEEP
 
 _REUSED = "this key was already used for a batch with different calls"
 _NOTHING = StoredBatch({})
@@ -42,6 +45,7 @@ class JournalWriter:
     locked = False
     stored = _NOTHING
     _left_open = False
+    _erase_at: float | None = None
     _postponed: list[tuple[CallRecord, str, Result | None]] | None = None
 
     def __init__(self, journal: Journal, batch: BatchInfo, options: RunOptions) -> None:
@@ -56,12 +60,15 @@ class JournalWriter:
         self._remembered: dict[str, str] = {}
         self._take_record = record_taker(journal)
         self.saves = self._take_record is None
+        if self.saves and batch.config.has_secrets:
+            UPKEEP.search(journal)
 
     async def lock(self) -> None:
         """Wait to be the batch's only run, and load what earlier ones stored."""
         await self._journal.lock(self._batch.id)
         self.locked = self.saves = True
         self._take_record = None  # a record is stored together with its intent or result
+        UPKEEP.lock_taken(self.unlock)
         self.stored = StoredBatch(await self._journal.load(self._batch.id))
         if self._auditor.prompt is None:
             self._auditor.prompt = self.stored.pause.get("prompt")
@@ -70,6 +77,7 @@ class JournalWriter:
         """Let the next run have the batch."""
         if self.locked:
             self.locked = False
+            UPKEEP.lock_freed(self.unlock)
             try:
                 await self._journal.unlock(self._batch.id)
             except Exception as error:  # the lock then lapses as a dead holder's does
@@ -126,7 +134,7 @@ class JournalWriter:
 
     def note_nested(self, call: CallRecord, result: Result, batch_ids: Sequence[str]) -> None:
         """Note the result of a call that ran, and which of its batches are still paused."""
-        self._entries[f"result:{call.place}"] = write_result(call, result)
+        self._entries |= write_result(call, result)
         self._entries[f"nested:{call.place}"] = json.dumps(
             {
                 "batches": batch_ids,
@@ -160,11 +168,13 @@ class JournalWriter:
             error, place = result.error, call.place
             unrun = is_skip(result) or (error is not None and error.code == "cancelled")
             if unrun and f"result:{place}" in self.stored.entries:
+                self._left_open |= cut_short
                 return
             if error is None or not (cut_short or _for_now(call, error)):
-                self._entries[f"result:{place}"] = write_result(call, result)
+                self._entries |= write_result(call, result)
             else:
-                self._left_open = True
+                # A write that may have run is never made again.
+                self._left_open |= call.job.idempotent or not call.attempts
                 if call in self._intended and not call.attempts and not self.stored.begun(place):
                     self._entries[f"intent:{place}"] = ""
         if event := event_of(call, result):
@@ -213,17 +223,20 @@ class JournalWriter:
         paused_until = ending.paused_until
         try:
             if paused_until:
-                self._pause(ending)
-            elif self.stored.pause and not (ending.cut_short or self._left_open):
-                paused_until = 0.0  # else it is kept for the decided calls that have yet to run
-                if self._batch.config.has_secrets and not self.stored.pause.get("erased"):
-                    self._entries |= erasures(self._batch, self.stored, ending.calls)
+                self._pause(ending, paused_until)
+            elif self.stored.pause and self._has_all_calls(ending):
+                paused_until = self._go_on_or_finish(ending)
         except Exception as error:  # from the application's `attachment`
             self._batch.complain("journal_failed", error)
-            saved = False
-        else:
-            due = self._entries or self._records or paused_until is not None
+            return False
+        due = self._entries or self._records or paused_until is not None
+        try:
             saved = not due or await self.save(paused_until)
+        finally:  # a save goes on without its waiter
+            if self._erase_at is not None:
+                UPKEEP.erase_at(self._erase_at, self._journal, self._batch.id)
+        if saved and paused_until == 0:
+            UPKEEP.erased(self._journal, self._batch.id)
         return saved
 
     async def save_records(self) -> None:
@@ -231,23 +244,43 @@ class JournalWriter:
         if self._entries and self._records:
             await self.save()
 
-    def _pause(self, ending: Ending) -> None:
-        earlier, calls, driver = self.stored.pause, ending.calls, ending.driver
+    def _has_all_calls(self, ending: Ending) -> bool:
+        return ending.has_own_calls and len(ending.calls) >= len(self.stored.pause["calls"])
+
+    def _go_on_or_finish(self, ending: Ending) -> float | None:
+        """A batch that paused earlier has no request left. Returns its `paused_until`."""
+        stored = self.stored
+        if self._left_open or (ending.cut_short and ending.driver):
+            if stored.erasure:
+                self._plan_erasure(stored.pause, ending, stored.erasure["after"])
+            return None
+        if self._batch.config.has_secrets and not stored.pause.get("erased"):
+            self._entries |= erase_finished(self._batch, stored, ending.calls)
+        return 0.0
+
+    def _plan_erasure(self, pause: dict[str, Any], ending: Ending, expires: float) -> None:
+        if entry := erasure_entry(self._batch, pause, ending.calls, expires):
+            self._entries[ERASURE] = entry
+            self._erase_at = expires
+
+    def _pause(self, ending: Ending, expires: float) -> None:
+        pause, calls, driver = self.stored.pause, ending.calls, ending.driver
         # A resumed run has no `attachment` of its own. A repeat of an open batch may have grown.
-        if not earlier or (driver is None and len(calls) > len(earlier["calls"])):
-            prompt = self._batch.secrets.scrub(self._auditor.prompt)
-            self._entries["pause"] = pause_entry(ending, self._options, prompt)
+        if not pause or (driver is None and len(calls) > len(pause["calls"])):
+            pause = pause_of(ending, self._options, self._batch.secrets.scrub(self._auditor.prompt))
+            self._entries["pause"] = json.dumps(pause)
+        if self._batch.config.has_secrets and len(calls) >= len(pause["calls"]):
+            self._plan_erasure(pause, ending, expires)
         if self.locked:
             return
-        written = [as_submitted(call.job) for call in calls]
-        meaning = None if driver else fingerprint(stored_calls(written))
-        self._entries |= {"batch": self._describe(meaning), **self._remembered}
+        # It has no key, so no repeat will ever be compared with it.
+        self._entries |= {"batch": self._describe(None), **self._remembered}
         for whole in calls:
             if driver and whole.place:
                 self.check_call(as_submitted(whole.job), whole.place)
             for call in [whole] if whole.items is None else whole.items:
                 if call.place and call.result is not None and not call.step.provisional:
-                    self._entries[f"result:{call.place}"] = write_result(call, call.result)
+                    self._entries |= write_result(call, call.result)
 
     def _describe(self, meaning: str | None) -> str:
         caller = identity_of(self._batch.caller)
