@@ -8,42 +8,38 @@ nav:
       - tutorial.md
       - recipes.md
       - glossary.md
-      - install.md
-  - Tools:
+  - Write tools:
       - tools.md
       - claims.md
-      - limits.md
       - failures.md
-      - mcp.md
-      - openapi.md
-  - Models:
+  - Run them:
       - providers.md
-      - streams.md
       - frameworks.md
+      - mcp.md
       - batches.md
+  - Save model turns:
       - references.md
       - scripts.md
-  - Safety:
+  - Stay safe:
       - permissions.md
       - sandbox.md
       - journal.md
-  - Production:
+  - Run in production:
       - tracing.md
-      - scaling.md
       - redis.md
       - temporal.md
   - Test and measure:
       - command-line.md
-      - check.md
       - bench.md
       - evaluation.md
-  - Inside:
+  - Look inside:
       - performance.md
       - architecture.md
   - API reference:
       - api/core.md
       - api/providers.md
       - api/integrations.md
+      - api/harness.md
 
 theme:
   font: false # so that reading the manual sends no request to a font service
@@ -64,7 +60,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [orchestrator, adapters]
+          paths: [orchestrator, adapters, benchmarks]
           options:
             docstring_style: google
             # Options that arrive through **options or a base class are not in the signature.

@@ -116,7 +116,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert page == README or not path.startswith(".."), f"the site has no {path}"
-        if anchor:
+        if anchor and target.parent.name != "api":  # `make docs` makes those, and checks them
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 

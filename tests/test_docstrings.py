@@ -74,4 +74,4 @@ def test_public_names_are_described(module, caplog):
 def test_the_reference_has_every_public_module():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
     shown = re.findall(r"^::: (\S+)", pages, re.MULTILINE)
-    assert sorted(shown) == sorted(module.path for module in MODULES)
+    assert {module.path for module in MODULES} <= set(shown)
