@@ -1,5 +1,6 @@
 """Every Python example in the manual runs, and every link in it leads somewhere."""
 
+import json
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *MANUAL]
 NEEDS = {"sandbox.md": "bwrap"}
+SHOP = ["--tools", "toolweave_harness.shop:tools"]
 
 RUNNER = """
 import ast, asyncio, inspect, pathlib, sys
@@ -107,6 +109,21 @@ def test_examples_run(page, tmp_path, program, request):
     for index, block in enumerate(blocks(page)):
         (tmp_path / f"block{index:02}.txt").write_text(block, "utf-8")
     python(["-c", RUNNER], tmp_path, **variables)
+
+
+def test_the_sample_turn_runs(tmp_path):
+    [turn] = blocks(ROOT / "docs" / "command-line.md", "json")
+    printed = python(["-m", "toolweave_harness", "run", "-", *SHOP], tmp_path, turn)
+    assert json.loads(json.loads(printed)[-1]["content"])["data"]["status"] == "shipped"
+
+
+def test_the_sample_questions_are_scored(tmp_path):
+    [questions] = blocks(ROOT / "docs" / "evaluation.md", "json")
+    (tmp_path / "questions.jsonl").write_text(questions, "utf-8")
+    no_calls = '{"id": "oslo", "calls": []}\n{"id": "fog", "calls": []}'
+    command = ["eval", "questions.jsonl", "--predictions", "-", "--json", *SHOP]
+    report = json.loads(python(["-m", "toolweave_harness", *command], tmp_path, no_calls))
+    assert [answer["id"] for answer in report["wrong"]] == ["oslo"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
