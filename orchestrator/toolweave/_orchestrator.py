@@ -276,9 +276,8 @@ class Orchestrator:
         return Run(self._engine, options, batch_id)
 
 
-def check_options(options: Mapping[str, object], kind: type) -> None:
+def check_options(options: Mapping[str, object], kind: Any) -> None:
     """Refuse a keyword that is not among the fields of `kind`."""
-    known = kind.__annotations__
-    for name in options:
-        if name not in known:
-            raise TypeError(f"there is no option '{name}'; use {listing(known)}")
+    if not kind.__optional_keys__.issuperset(options):
+        name = next(name for name in options if name not in kind.__optional_keys__)
+        raise TypeError(f"there is no option '{name}'; use {listing(kind.__annotations__)}")

@@ -29,14 +29,8 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 def dump_value(value: Any) -> tuple[str, tuple[Media, ...]]:
     """A tool's value as JSON text, and the media in it. Raises if it has no JSON form."""
-    try:
-        # Most values hold only Python's basic types. `marshal` is the quickest way to know: it
-        # refuses all else, so no iterator is used up and no model's infinity is lost below.
-        if type(value) is not str:
-            marshal.dumps(value, 2)
-        return to_json(value, inf_nan_mode="strings").decode(), ()
-    except ValueError:
-        pass
+    if type(value) is str and value.isascii():
+        return to_json(value).decode(), ()
     return value_json(value, _described)
 
 
@@ -64,7 +58,7 @@ def value_json(value: Any, describe: Callable[[Media], Any]) -> tuple[str, tuple
         except (ValueError, TypeError, RecursionError):
             raise error from None
     # A model writes its infinities by its own settings: as null by default, or bare.
-    if "null" in text or "NaN" in text or "Infinity" in text:
+    if ("null" in text or "NaN" in text or "Infinity" in text) and not _is_basic(value):
         with suppress(Exception):  # some values have no Python form, such as a set of models
             python = _ANY.to_python(value, by_alias=True, warnings=False, fallback=_mapping_only)
             exact = to_json(python, inf_nan_mode="strings")
@@ -72,6 +66,15 @@ def value_json(value: Any, describe: Callable[[Media], Any]) -> tuple[str, tuple
                 restored = _with_infinities(from_json(text), from_json(exact))
                 text = to_json(restored, inf_nan_mode="strings").decode()
     return text, tuple(media)
+
+
+def _is_basic(value: Any) -> bool:
+    """Whether it holds only Python's basic types. `marshal` is the quickest way to know."""
+    try:
+        marshal.dumps(value, 2)
+    except ValueError:
+        return False
+    return True
 
 
 def _mapping_only(unknown: Any) -> Any:

@@ -33,12 +33,12 @@ from .state import RunState
 class Run(RunState):
     """One run of a batch whose calls execute in this process."""
 
-    _ranked = 0
     _saving = False
 
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
         RunState.__init__(self, engine, options, batch_id)
         self._pumping = False
+        self._ranked = 0
         self._arrived: list[CallState] = []
         self._ready: list[CallState] = []
 

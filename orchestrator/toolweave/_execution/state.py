@@ -106,7 +106,10 @@ class RunState(Lifetime):
     ) -> Result:
         """The call's result, if it ends now."""
         job, ended = call.job, self.now() - self.began
-        ran = error is None or call.attempts or call.items or call.source
+        untrusted = job.taint
+        if job.tool is not None and job.tool.untrusted:
+            ran = error is None or call.attempts or call.items or call.source
+            untrusted = job.untrusted if ran else untrusted
         return Result(
             job.call.id,
             job.name,
@@ -118,7 +121,7 @@ class RunState(Lifetime):
             ended if call.started is None else call.started - self.began,
             ended,
             time.time(),
-            job.untrusted if ran and job.tool and job.tool.untrusted else job.taint,
+            untrusted,
             media,
             None,
             call.waited,

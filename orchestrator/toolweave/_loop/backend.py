@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from functools import cached_property, partial
@@ -48,7 +48,7 @@ class Signal(Protocol):
     """An event that is set once, from the loop's own thread."""
 
     def set(self) -> None: ...
-    def wait(self) -> Coroutine[Any, Any, object]: ...
+    def wait(self) -> Awaitable[object]: ...
 
 
 class Runtime:
@@ -173,11 +173,13 @@ class _AsyncioSignal:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def wait(self) -> None:
-        if not self._is_set:
-            waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+    def wait(self) -> Awaitable[None]:
+        waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        if self._is_set:
+            waiter.set_result(None)
+        else:
             self._waiters.append(waiter)
-            await waiter
+        return waiter
 
 
 class AsyncioRuntime(Runtime):

@@ -109,7 +109,7 @@ class Planner(Binder):
         """
         self.count += len(calls)
         self.starts.append(len(self.jobs))
-        jobs = list(map(self._admit, calls))
+        jobs = [self._admit(call) for call in calls]
         if self._referring:
             referring, self._referring = self._referring, []
             for job in referring:
@@ -138,9 +138,11 @@ class Planner(Binder):
         return job.keys
 
     def _admit(self, call: Call) -> Job:
-        config, name = self.config, call.name
-        position = len(self.jobs) + 1
-        tool = config.tools.get(name) if isinstance(name, str) else None
+        config, name, position = self.config, call.name, len(self.jobs) + 1
+        try:
+            tool = config.tools[name]
+        except (KeyError, TypeError):  # a server may send any JSON as the name
+            tool = None
         job = Job(call, name, position, position * ITEM_SPACE, tool, {})
         self.jobs.append(job)
         if self.count > config.sizes.max_calls:
@@ -148,8 +150,7 @@ class Planner(Binder):
             job.tool = None
             job.refusal = Error("too_large", message, False, "Send fewer calls at a time.")
             return job
-        if self.concealing:
-            job.concealed = True
+        job.concealed = self.concealing
         if tool is None:
             self._refuse_unknown(job)
             return job

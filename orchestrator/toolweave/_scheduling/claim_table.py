@@ -12,6 +12,7 @@ nothing. So holders stay out of the lanes for as long as that is plain to see.
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import chain
 from math import inf
 from typing import Generic, TypeVar
 
@@ -64,68 +65,36 @@ def conflict(these: Sequence[Claim], those: Iterable[Claim]) -> bool:
     return not set(lanes_entered(these)).isdisjoint(lanes_opposed(those))
 
 
-class _Apart:
-    """Holders that plainly cannot conflict: keys that start alike are of one length, so none covers
-    another, and no key is claimed twice unless it is only read."""
-
-    __slots__ = ("_lengths", "_readers", "claims")
-
-    def __init__(self) -> None:
-        self.claims: dict[int, Sequence[Claim]] = {}
-        self._lengths: dict[str, int] = {}
-        self._readers: dict[Key, int] = {}  # 0 for a key that is written
-
-    def add(self, order: int, claims: Sequence[Claim]) -> bool:
-        """Returns False if that is no longer plain. Only `claims` is of any use then."""
-        self.claims[order] = claims
-        readers = self._readers
-        for key, mode in claims:
-            if not key or self._lengths.setdefault(key[0], len(key)) != len(key):
-                return False
-            if key not in readers:
-                readers[key] = 1 if mode == READ else 0
-            elif mode == READ and readers[key]:
-                readers[key] += 1
-            else:
-                return False
-        return len(self._lengths) < 1000  # they are never taken out
-
-    def remove(self, order: int) -> None:
-        readers = self._readers
-        for key, _ in self.claims.pop(order):
-            if readers[key] > 1:
-                readers[key] -= 1
-            else:
-                del readers[key]
-
-
 class ClaimTable(Generic[T]):
     """Holders and their claims, each under a distinct integer that gives its order."""
 
     __slots__ = (
         "_ahead",
-        "_apart",
         "_entered",
         "_exclusive",
         "_holders",
         "_lanes",
-        "_unsorted",
+        "_lengths",
+        "_outside",
+        "_readers",
         "_waiters",
     )
 
     def __init__(self) -> None:
         self._holders: dict[int, T] = {}
+        self._exclusive: set[int] = set()
+        # The claims of the holders that are out of the lanes. Reads cannot conflict with each
+        # other, nor a lone holder with itself, and `_apart` sees that most others do not.
+        self._outside: dict[int, Sequence[Claim]] = {}
+        # From when one of those writes: how many read each of their keys, or 0 if one writes it,
+        # and how long the keys are that start with a given segment.
+        self._readers: dict[Key, int] | None = None
+        self._lengths: dict[str, int] = {}
         self._entered: dict[int, list[Lane]] = {}
         self._lanes: dict[Lane, list[int]] = {}
         self._waiters: dict[Lane, list[int]] = {}
         # For a holder that was blocked in several lanes, those that it has not waited on yet.
         self._ahead: dict[int, list[Lane]] = {}
-        self._exclusive: set[int] = set()
-        # Reads cannot conflict with each other, nor a lone holder with itself, so they enter no
-        # lane until that changes.
-        self._unsorted: dict[int, Sequence[Claim]] = {}
-        # Those that are out of the lanes although some write. None while any is in the lanes.
-        self._apart: _Apart | None = None
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -138,17 +107,11 @@ class ClaimTable(Generic[T]):
         for _, mode in claims:
             if mode != READ:
                 self._exclusive.add(order)
-        if not self._exclusive or len(self._holders) == 1:
-            self._unsorted[order] = claims
+                break
+        plain = not self._readers and (not self._exclusive or len(self._holders) == 1)
+        if plain or (not self._entered and self._apart(claims)):
+            self._outside[order] = claims
             return True
-        if not self._entered:
-            apart = self._apart = self._apart or _Apart()
-            plain = True
-            while plain and self._unsorted:
-                plain = apart.add(*self._unsorted.popitem())
-            if plain and apart.add(order, claims):
-                return True
-            apart.claims.pop(order, None)
         self._sort()
         if unless_opposed and not self._lanes.keys().isdisjoint(lanes_opposed(claims)):
             del self._holders[order]
@@ -161,14 +124,34 @@ class ClaimTable(Generic[T]):
         """Put another holder in this place, with the same claims."""
         self._holders[order] = holder
 
+    def _apart(self, claims: Sequence[Claim]) -> bool:
+        """Count these claims in. Returns whether those outside the lanes plainly cannot conflict.
+
+        That is so if keys that start alike are of one length, so that none covers another, and no
+        key is claimed twice unless it is only read.
+        """
+        readers, lengths = self._readers, self._lengths
+        if not readers:
+            readers = self._readers = {}
+            lengths.clear()
+            claims = [*chain.from_iterable(self._outside.values()), *claims]
+        for key, mode in claims:
+            if not key or lengths.setdefault(key[0], len(key)) != len(key):
+                return False
+            if mode == READ and (count := readers.get(key)) != 0:
+                readers[key] = (count or 0) + 1
+            elif key in readers:
+                return False
+            else:
+                readers[key] = 0
+        return len(lengths) < 1000  # they are never taken out
+
     def _sort(self) -> None:
-        if self._apart is not None:
-            self._unsorted |= self._apart.claims
-            self._apart = None
-        if self._unsorted:
-            for order in sorted(self._unsorted):
-                self._enter(order, self._unsorted[order])
-            self._unsorted.clear()
+        self._readers = None
+        if self._outside:
+            for order in sorted(self._outside):
+                self._enter(order, self._outside[order])
+            self._outside.clear()
 
     def _enter(self, order: int, claims: Sequence[Claim]) -> None:
         self._entered[order] = entered = lanes_entered(claims)
@@ -184,10 +167,11 @@ class ClaimTable(Generic[T]):
         del self._holders[order]
         if self._exclusive:
             self._exclusive.discard(order)
-        if self._unsorted.pop(order, None) is not None:
-            return ()
-        if self._apart is not None:
-            self._apart.remove(order)
+        if (claims := self._outside.pop(order, None)) is not None:
+            if readers := self._readers:
+                for key, _ in claims:
+                    if (count := readers.pop(key)) > 1:
+                        readers[key] = count - 1
             return ()
         if self._ahead:
             self._ahead.pop(order, None)

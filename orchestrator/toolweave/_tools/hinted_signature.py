@@ -78,11 +78,7 @@ class HintedSignature(Signature):
         if len(set(every)) < len(every):
             raise TypeError("an alias is also the name or the alias of another parameter")
 
-        # The names and then the types of a call that gives each parameter a plain value, in order.
-        plain = (
-            min(one.plain - {NoneType}, key=str, default=None) for one in self._parameters.values()
-        )
-        self._usual = (*self._parameters, *plain)
+        self._plain = [(name, one.plain) for name, one in self._parameters.items()]
 
         adapters = {name: one.adapter for name, one in self._parameters.items()}
         self.schema = self._shown(adapters, descriptions)
@@ -113,8 +109,12 @@ class HintedSignature(Signature):
         return normalize_schema(root | {"required": required}, drop_invalid=True)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if (*arguments, *map(type, arguments.values())) == self._usual:
-            return arguments.copy()
+        for name, plain in self._plain:
+            if name not in arguments or type(arguments[name]) not in plain:
+                break
+        else:
+            if len(arguments) == len(self._plain):
+                return arguments.copy()
         if self._by_alias:
             arguments = self._renamed(arguments)
         valid = {}
