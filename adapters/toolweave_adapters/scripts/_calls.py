@@ -14,7 +14,7 @@ The rules:
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
@@ -152,7 +152,8 @@ class Calls:
             claims = self.claims(step)
             self._drop([one for one in self.unadopted if conflict(claims, self.claims(one))])
         self.save()
-        step.early, step.call = False, replace(step.call, id=f"call_{step.position}")
+        step.early = False
+        step.call = Call(f"call_{step.position}", step.call.name, step.call.arguments)
         attributes = {LINE: step.line} if step.line else None
         try:
             step.submission = self._batch.submit(

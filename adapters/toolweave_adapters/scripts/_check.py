@@ -28,7 +28,7 @@ def check_names(
     """Raise `Stopped` for a name that nothing defines, or a call that its tool cannot take."""
     undefined = program.used - program.bound - BUILTINS - functions.keys() - {HELPERS, *defined}
     if undefined and "*" not in program.bound:
-        nodes = (n for n in program.nodes if isinstance(n, ast.Name) and n.id in undefined)
+        nodes = (node for node in program.all(ast.Name) if node.id in undefined)
         first = min(nodes, key=lambda node: (node.lineno, node.col_offset))
         close = get_close_matches(first.id, [*functions, *program.bound, *defined], 1)
         raise Stopped(
@@ -37,8 +37,8 @@ def check_names(
             f"Did you mean '{close[0]}'?" if close else None,
             first.lineno,
         )
-    for node in program.nodes:
-        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+    for node in program.all(ast.Call):
+        if not isinstance(node.func, ast.Name):
             continue
         name = node.func.id
         if name in functions and name not in program.bound and name not in defined:
@@ -51,8 +51,8 @@ def check_names(
 
 def check_generators(program: Program, analysis: Analysis) -> None:
     """Refuse a generator that writes, unless `desugar` saw how far it is run."""
-    for node in program.nodes:
-        if isinstance(node, ast.GeneratorExp) and analysis.of(node).all_writes:
+    for node in program.all(ast.GeneratorExp):
+        if analysis.of(node).all_writes:
             raise Stopped(
                 "invalid_script",
                 "Generator expressions are not lazy here, so this one would make all its writes.",
@@ -81,10 +81,10 @@ async def run_probes(probes: Mapping[str, int], worker: Worker) -> None:
 
 def _probes(program: Program, defined: Collection[str]) -> Iterator[tuple[str, int]]:
     # An import under `try` is the script's own probe.
-    tries = (node for node in program.nodes if isinstance(node, ast.Try) and node.handlers)
+    tries = (node for node in program.all(ast.Try) if node.handlers)
     guarded = {statement for node in tries for statement in node.body}
     modules = {"asyncio": HELPERS}
-    for node in program.nodes:
+    for node in program.all(ast.Import, ast.ImportFrom):
         if isinstance(node, ast.Import) and node not in guarded:
             for alias in node.names:
                 modules[alias.asname or alias.name] = alias.name
@@ -92,17 +92,14 @@ def _probes(program: Program, defined: Collection[str]) -> Iterator[tuple[str, i
         elif isinstance(node, ast.ImportFrom) and node not in guarded:
             for alias in node.names:
                 yield f"from {'.' * node.level}{node.module or ''} import {alias.name}", node.lineno
-    assigned = {
-        node.id if isinstance(node, ast.Name) else node.arg
-        for node in program.nodes
-        if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
-    }
+    assigned = {name.id for name in program.all(ast.Name) if type(name.ctx) is ast.Store}
+    assigned.update(parameter.arg for parameter in program.all(ast.arg))
     builtin = BUILTINS - program.bound - {*defined}
-    for node in program.nodes:
-        match node:
+    for use in program.all(ast.Name, ast.Attribute, ast.ClassDef):
+        match use:
             case ast.Name(name) if name in builtin:
-                yield name, node.lineno
+                yield name, use.lineno
             case ast.Attribute(ast.Name(name), part) if name in modules and name not in assigned:
-                yield f"import {modules[name]}\n{modules[name]}.{part}\nNone", node.lineno
+                yield f"import {modules[name]}\n{modules[name]}.{part}\nNone", use.lineno
             case ast.ClassDef(bases=[ast.Name(name), *_]) if name in builtin:
-                yield f"class Probe({name}): pass", node.lineno
+                yield f"class Probe({name}): pass", use.lineno

@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from typing import TypeGuard
 
 from ._functions import BUILTINS
+from ._syntax import names_bound_by, walk
 
 HELPERS = "_tw_helpers"
 FLAG = "_tw_found"
@@ -82,12 +83,14 @@ def _may_call_tools(function: ast.expr) -> bool:
 class _Desugar(ast.NodeTransformer):
     def __init__(self, tree: ast.Module) -> None:
         self._flags = 0
-        self._redefined = {
-            node.name if isinstance(node, ast.FunctionDef) else node.id
-            for node in ast.walk(tree)
-            if isinstance(node, ast.FunctionDef)
-            or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        }
+        bindings = (node for node in walk(tree) if not isinstance(node, ast.arg))
+        self._redefined = {name for node in bindings for name in names_bound_by(node)}
+
+    def _leave_as_it_is(self, node: ast.AST) -> ast.AST:
+        return node
+
+    # Half of all nodes are these, and the default visit of each is slow.
+    visit_Name = visit_Constant = _leave_as_it_is
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
         for alias in node.names:

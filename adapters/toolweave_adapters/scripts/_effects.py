@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ._desugar import FLAG, HELPERS
 from ._functions import BUILTINS, PREDEFINED, Function
-from ._program import names_bound_by
+from ._syntax import names_bound_by, walk
 
 CHANGING_METHODS = frozenset(
     "append appendleft extend extendleft insert add update setdefault subtract pop popleft popitem "  # noqa: SIM905
@@ -98,7 +98,7 @@ class Analysis:
         earlier: Collection[str],
         methods: Collection[str],
     ) -> None:
-        nodes = [node for statement in statements for node in ast.walk(statement)]
+        nodes = walk(*statements)
         bindings = Counter(name for node in nodes for name in names_bound_by(node))
         imports = Counter(names_bound_by(n)[0] for n in nodes if isinstance(n, ast.alias))
         self.methods = methods
@@ -107,7 +107,7 @@ class Analysis:
         self._helpers = {
             node.name: node
             for node in nodes
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
             if bindings[node.name] == 1 and not node.decorator_list
         }
         classes = {n.name for n in nodes if isinstance(n, ast.ClassDef) and n.name not in methods}

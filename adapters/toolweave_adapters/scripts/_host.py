@@ -10,7 +10,7 @@ from toolweave.lowlevel import current_runtime
 
 from ._calls import Calls, Step
 from ._functions import FINAL_ANSWER, Function
-from ._interpret import LOOKUP
+from ._interpret import LOOKUP, Rest
 from ._limits import ScriptLimits, Stopped
 from ._program import Site
 from ._scout.scout import Scout
@@ -86,12 +86,13 @@ class LiveHost:
             self.scout.note_call(step)
         return deferred
 
-    async def finish(self, number: int) -> Reply:
+    async def finish(self, number: int, rest: Rest) -> Reply:
         step = self.calls.steps[number]
         if step.reply is not None:
             return step.reply
         self.line = step.line
         if step.submission is None:
+            await rest()
             return await self._sleep(step)
         submission = step.submission
         for _ in range(_LOOP_PASSES):
@@ -99,19 +100,20 @@ class LiveHost:
                 break
             await anyio.lowlevel.checkpoint()
         if not submission.done:
+            await rest()
             await self.wait_until(lambda: submission.done)
         if step.was_declined:
             self.calls.submit(step)
-            return await self.finish(number)
-        if step.submission.paused:
+            return await self.finish(number, rest)
+        if submission.paused:
             raise Paused
-        return self.calls.deliver(step, await step.submission)
+        return self.calls.deliver(step, await submission)
 
     async def wait_until(self, ready: Callable[[], bool]) -> None:
         """Wait, and meanwhile look ahead. Whatever makes `ready` true must call `wake`."""
         loop = self._loop
         began = loop.now()
-        if not self.scout.has_found:
+        if self.scout.latest_wait < _QUICK_CALL and self.scout.wants_to_look():
             self._changed = loop.signal()
             timer = loop.call_at(began + _QUICK_CALL, self.wake)
             try:
@@ -122,9 +124,10 @@ class LiveHost:
             if self.scout.wants_to_look():
                 await self.scout.look()
                 continue
-            self._changed, began = loop.signal(), loop.now()
+            self._changed, idle_since = loop.signal(), loop.now()
             await self._changed.wait()
-            self.scout.note_wait(loop.now() - began)
+            self.scout.note_idle(loop.now() - idle_since)
+        self.scout.latest_wait = loop.now() - began
 
     def wake(self) -> None:
         self._changed.set()

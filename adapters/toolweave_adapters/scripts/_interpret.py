@@ -4,8 +4,7 @@ Nothing here looks ahead or depends on timing: the order of questions is a funct
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pydantic_monty import (
@@ -28,6 +27,7 @@ _MOST_REFUSALS = 1000
 PRELUDE = f"import {HELPERS}\nasyncio = {HELPERS}\nToolError = RuntimeError"
 LOOKUP = "look up"
 """The question whether a name that the script has not defined is a host function."""
+Rest = Callable[[], Awaitable[None]]
 
 
 class Host(Protocol):
@@ -36,7 +36,8 @@ class Host(Protocol):
     def begin(self, number: int, question: Question, site: Site) -> bool:
         """Take a question. True gives the script a future, and `finish` comes when it waits."""
 
-    async def finish(self, number: int) -> Reply: ...
+    async def finish(self, number: int, rest: Rest) -> Reply:
+        """The reply. Await `rest()` before any wait that may be long."""
 
 
 class Failure(NamedTuple):
@@ -57,13 +58,10 @@ class Ending(NamedTuple):
     failure: Failure | None = None
 
 
-async def interpret(
-    worker: Worker, program: Program, host: Host, printed: Callable[[str, str], None]
-) -> Ending:
+async def interpret(worker: Worker, program: Program, host: Host) -> Ending:
     """Raises `Stopped` if Monty cannot compile the program."""
-    start = partial(worker.session.feed_start, program.text, print_callback=printed)
     try:
-        first = await worker.step(start)
+        first = await worker.start(program.text)
     except (MontySyntaxError, MontyRuntimeError) as error:
         if isinstance(error.exception(), MemoryError | TimeoutError):
             raise
@@ -86,7 +84,11 @@ async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, h
     file = first.position.filename
     futures: deque[tuple[int, int]] = deque()  # Monty's id and our number, oldest first
     number, refused = -1, 0
-    at = await worker.step(first.resume, {"return_value": None})
+    at = await worker.resume(first, {"return_value": None})
+
+    def rest() -> Awaitable[None]:
+        return worker.rest(at)
+
     while not isinstance(at, MontyComplete):
         if isinstance(at, FunctionSnapshot):
             name, args = at.function_name, at.args
@@ -107,15 +109,15 @@ async def _converse(worker: Worker, first: FunctionSnapshot, program: Program, h
                 futures.append((at.call_id, number))
                 result = {"future": ...}
             else:
-                result = answer(await host.finish(number), name, args)
-            at = await worker.step(at.resume, result)
+                result = answer(await host.finish(number, rest), name, args)
+            at = await worker.resume(at, result)
         elif isinstance(at, FutureSnapshot):
             due = _due(futures, at.pending_call_ids)
-            at = await worker.step(at.resume, {id: answer(await host.finish(n)) for id, n in due})
+            at = await worker.resume(at, {id: answer(await host.finish(n, rest)) for id, n in due})
         else:
             number += 1
             host.begin(number, Question(LOOKUP, [at.variable_name]), NOWHERE)
-            exists = (await host.finish(number)).text == "true"
+            exists = (await host.finish(number, rest)).text == "true"
             at = await worker.step(_resolve, at, exists)
     return await worker.step(getattr, at, "output")
 

@@ -1,27 +1,22 @@
 """A script made ready to run: the text that Monty is given, and how it maps to the model's."""
 
 import ast
-import sys
-import textwrap
-import threading
-import warnings
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from . import _fstrings
 from ._desugar import HELPERS, desugar
 from ._limits import Stopped
+from ._syntax import names_bound_by, parse, walk
 
 BEGIN = "_tw_begin"
 """Called first by every program, which tells the host what Monty has named this script's file."""
 
-_SWAPPING_FILTERS = threading.Lock()
 _STARTERS = ("gather", "create_task", "ensure_future")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Node = TypeVar("Node", bound=ast.AST)
 
 
 class Site(NamedTuple):
@@ -30,20 +25,29 @@ class Site(NamedTuple):
     Attributes:
         gathered: Its result goes to `asyncio.gather` or into a task.
         awaited: It is awaited in an `async def`, in a script that runs such functions together.
+        literals: Those of its arguments that are written out, such as a string in quotes.
     """
 
     line: int | None
     gathered: bool = False
     awaited: bool = False
+    literals: tuple[Any, ...] = ()
 
 
 NOWHERE = Site(None)
 
 
 class Program:
-    """Attributes:
-    tree: The script after `desugar`, with the model's line numbers.
-    text: What Monty runs.
+    """All the work on the text is done here at once, so that a thread can do it for a long one.
+
+    Attributes:
+        tree: The script after `desugar`, with the model's line numbers.
+        text: What Monty runs.
+        bound: The names that it gives a value, in any scope.
+        used: The names that it mentions.
+        methods: The attributes that may hold functions of the script's own, and their classes.
+        definitions: The text of each top-level `def` or import that alone binds its name.
+        gathered: The calls whose results go to `gather` or into a task, even through variables.
     """
 
     def __init__(self, code: str) -> None:
@@ -59,37 +63,86 @@ class Program:
             raise Stopped("invalid_script", f"SyntaxError: {error}") from None
         except MemoryError:  # how the parser says that its own stack is full
             raise RecursionError from None
-        self.nodes = list(ast.walk(self.tree))
-        self._places = self._find_places(generated)
+        nodes = walk(*self.tree.body)
+        self._by_type: defaultdict[type, list[Any]] = defaultdict(list)
+        for node in nodes:
+            self._by_type[type(node)].append(node)
+        bindings = Counter(name for node in nodes for name in names_bound_by(node))
+        self.bound = frozenset(bindings)
+        self.used = frozenset(node.id for node in self.all(ast.Name))
+        self.methods = frozenset(self._find_methods())
+        self.definitions = {n: text for n, text in self._find_definitions() if bindings[n] == 1}
+        self.gathered = self._find_gathered()
+        self._lines = self.text.encode().splitlines(keepends=True)
+        self._line_starts = [0, *accumulate(map(len, self._lines))]
+        self._find_places(zip(_located(nodes), _located(walk(*generated.body[1:])), strict=False))
+
+    def all(self, *kinds: type[Node]) -> list[Node]:
+        """The nodes of `tree` that are of these kinds."""
+        return [node for kind in kinds for node in self._by_type.get(kind, ())]
+
+    def site(self, start: int, end: int) -> Site:
+        """The call between these byte offsets of `text`."""
+        return self._sites.get((start, end)) or Site(self._line_at(start))
+
+    def line_of(self, line: int, column: int) -> int | None:
+        """The model's line for a place in `text`, both counted from 1."""
+        if not 0 < line <= len(self._lines):
+            return None
+        before = self._lines[line - 1].decode()[: column - 1]
+        return self._line_at(self._line_starts[line - 1] + len(before.encode()))
+
+    def begins_try(self, line: int | None) -> bool:
+        return any(node.lineno == line for node in self.all(ast.Try))
+
+    def _line_at(self, offset: int) -> int | None:
+        index = bisect_right(self._offsets, offset)
+        return self._line_by_offset[self._offsets[index - 1]] if index else None
+
+    def _find_places(self, twins: Iterable[tuple[ast.expr | ast.stmt, Any]]) -> None:
+        """`twins` has each node of `tree` with the same node as parsed from `text`."""
+        starts, awaited = self._line_starts, self._find_awaited()
+        self._line_by_offset: dict[int, int] = {}
         self._sites: dict[tuple[int, int], Site] = {}
+        for node, twin in twins:
+            start = starts[twin.lineno - 1] + twin.col_offset
+            self._line_by_offset[start] = node.lineno
+            if type(node) is ast.Call:
+                given = [*node.args, *(one.value for one in node.keywords)]
+                literals = tuple(one.value for one in given if type(one) is ast.Constant)
+                site = Site(node.lineno, node in self.gathered, node in awaited, literals)
+                self._sites[start, starts[twin.end_lineno - 1] + twin.end_col_offset] = site
+        self._offsets = sorted(self._line_by_offset)
 
-    @cached_property
-    def bound(self) -> frozenset[str]:
-        """The names that it gives a value, in any scope."""
-        return frozenset(name for node in self.nodes for name in names_bound_by(node))
+    def _find_methods(self) -> Iterator[str]:
+        for node in self.all(ast.ClassDef):
+            if defined := [inner.name for inner in node.body if isinstance(inner, Function)]:
+                yield from (node.name, *defined)
+        yield from (one.attr for one in self.all(ast.Attribute) if type(one.ctx) is ast.Store)
 
-    @cached_property
-    def used(self) -> frozenset[str]:
-        return frozenset(node.id for node in self.nodes if isinstance(node, ast.Name))
+    def _find_definitions(self) -> Iterator[tuple[str, str]]:
+        for node in self.tree.body:
+            if isinstance(node, Function) and not node.decorator_list:
+                defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+                if all(isinstance(default, ast.Constant) for default in defaults):
+                    yield node.name, ast.unparse(node)
+            elif isinstance(node, ast.Import):
+                for alias in node.names:
+                    yield names_bound_by(alias)[0], ast.unparse(ast.Import([alias]))
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    single = ast.ImportFrom(node.module, [alias], node.level)
+                    yield names_bound_by(alias)[0], ast.unparse(single)
 
-    @cached_property
-    def methods(self) -> frozenset[str]:
-        """The attributes that may hold functions of the script's own, and their classes."""
-        found: set[str] = set()
-        for node in self.nodes:
-            if isinstance(node, ast.ClassDef):
-                defined = [inner.name for inner in node.body if isinstance(inner, Function)]
-                found.update(defined, [node.name] if defined else [])
-            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                found.add(node.attr)
-        return frozenset(found)
+    def _find_awaited(self) -> set[ast.expr]:
+        functions = self.all(ast.AsyncFunctionDef) if self.gathered else ()
+        awaits = (node for node in walk(*functions) if isinstance(node, ast.Await))
+        return {node.value.args[0] for node in awaits if isinstance(node.value, ast.Call)}
 
-    @cached_property
-    def gathered(self) -> set[ast.Call]:
-        """The calls whose results go to `gather` or into a task, directly or through variables."""
+    def _find_gathered(self) -> set[ast.Call]:
         left: list[ast.expr] = []
         values: dict[str, list[ast.expr]] = {}
-        for node in self.nodes:
+        for node in self.all(ast.Call, ast.Assign, ast.AugAssign, ast.AnnAssign):
             match node:
                 case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in _STARTERS:
                     left += node.args
@@ -122,110 +175,6 @@ class Program:
                     found.add(node)
         return found
 
-    def site(self, start: int, end: int) -> Site:
-        """The call between these byte offsets of `text`."""
-        if (site := self._sites.get((start, end))) is None:
-            node = self._calls.get((start, end))
-            site = self._sites[start, end] = (
-                Site(self._line_at(start))
-                if node is None
-                else Site(node.lineno, node in self.gathered, node in self._awaited)
-            )
-        return site
-
-    def line_of(self, line: int, column: int) -> int | None:
-        """The model's line for a place in `text`, both counted from 1."""
-        if not 0 < line <= len(self._lines):
-            return None
-        before = self._lines[line - 1].decode()[: column - 1]
-        return self._line_at(self._line_starts[line - 1] + len(before.encode()))
-
-    def begins_try(self, line: int | None) -> bool:
-        return any(isinstance(node, ast.Try) and node.lineno == line for node in self.nodes)
-
-    def _line_at(self, offset: int) -> int | None:
-        index = bisect_right(self._places, offset, key=lambda place: place[0])
-        return self._places[index - 1][2].lineno if index else None
-
-    @cached_property
-    def _lines(self) -> list[bytes]:
-        return self.text.encode().splitlines(keepends=True)
-
-    @cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *accumulate(map(len, self._lines))]
-
-    def _find_places(self, parsed: ast.Module) -> list[tuple[int, int, ast.expr | ast.stmt]]:
-        """The start and end in `text` of each node of `tree`, by start."""
-        generated = ast.walk(ast.Module(parsed.body[1:], []))
-        starts = self._line_starts
-        places = [
-            (
-                starts[twin.lineno - 1] + twin.col_offset,
-                starts[(twin.end_lineno or twin.lineno) - 1] + (twin.end_col_offset or 0),
-                node,
-            )
-            for node, twin in zip(_located(iter(self.nodes)), _located(generated), strict=False)
-        ]
-        return sorted(places, key=lambda place: place[0])
-
-    @cached_property
-    def _calls(self) -> dict[tuple[int, int], ast.Call]:
-        return {place[:2]: place[2] for place in self._places if isinstance(place[2], ast.Call)}
-
-    @cached_property
-    def _awaited(self) -> set[ast.expr]:
-        if not self.gathered:
-            return set()
-        functions = (node for node in self.nodes if isinstance(node, ast.AsyncFunctionDef))
-        awaits = (n for one in functions for n in ast.walk(one) if isinstance(n, ast.Await))
-        return {node.value.args[0] for node in awaits if isinstance(node.value, ast.Call)}
-
-
-def parse(code: str) -> ast.Module:
-    """Raises `SyntaxError`. Models indent whole scripts, and fence them as Markdown."""
-    code = code.removeprefix("\ufeff")
-    lines = textwrap.dedent(code).split("\n")
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    if filled and lines[filled[0]].startswith("```"):
-        lines[filled[0]] = ""
-        if lines[filled[-1]].strip() == "```":
-            lines[filled[-1]] = ""
-    elif filled and not code.split("\n")[filled[0]][0].isspace():
-        lines = [code]  # `dedent` also empties blank lines inside strings
-    # Python warns of escapes such as "\d". The filters are the process's, so they are left alone
-    # where they can be, and never swapped by two threads at once.
-    with ExitStack() as stack:
-        if "\\" in code:
-            stack.enter_context(_SWAPPING_FILTERS)
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-        try:
-            return ast.parse("\n".join(lines))
-        except SyntaxError:
-            if sys.version_info < (3, 12):
-                with suppress(SyntaxError):
-                    return _fstrings.parse("\n".join(lines))
-            raise
-
-
-def names_bound_by(node: ast.AST) -> list[str]:
-    match node:
-        case (
-            ast.Name(name, ast.Store())
-            | ast.FunctionDef(name)
-            | ast.AsyncFunctionDef(name)
-            | ast.ClassDef(name)
-            | ast.arg(name)
-            | ast.ExceptHandler(_, str(name))
-            | ast.MatchAs(_, str(name))
-            | ast.MatchStar(str(name))
-            | ast.MatchMapping(rest=str(name))
-        ):
-            return [name]
-        case ast.alias(name, alias):
-            return [alias or name.partition(".")[0]]
-    return []
-
 
 def is_helper(node: ast.AST, function: str) -> bool:
     match node:
@@ -234,10 +183,10 @@ def is_helper(node: ast.AST, function: str) -> bool:
     return False
 
 
-def _located(nodes: Iterator[ast.AST]) -> Iterator[ast.expr | ast.stmt]:
+def _located(nodes: Iterable[ast.AST]) -> Iterator[ast.expr | ast.stmt]:
     # Constants are left out because the text of an f-string may be cut into them differently.
     return (
         node
         for node in nodes
-        if isinstance(node, ast.expr | ast.stmt) and not isinstance(node, ast.Constant)
+        if isinstance(node, (ast.expr, ast.stmt)) and type(node) is not ast.Constant
     )

@@ -158,6 +158,7 @@ class ScriptRun:
     ) -> None:
         calls, timeout = self._host.calls, self._options.get("timeout")
         try:
+            self._workers.start()
             with anyio.move_on_after(timeout) as scope:
                 text = stored if code is None else await self._read(code, stored is None)
                 assert text is not None
@@ -206,7 +207,7 @@ class ScriptRun:
             raise Stopped("invalid_script", "The script is too deeply nested.") from None
         if probes:
             await self._workers.run(partial(run_probes, probes), self._monty_limits)
-        if self._options.get("key") is not None and program.used & base.names:
+        if self._options.get("key") is not None and base.is_read_by(program):
             self._remember_state()
         self._host.scout.follow(program, base)
         work = partial(self._interpret, program)
@@ -224,7 +225,7 @@ class ScriptRun:
         program = Program(code)
         defined = self._base.names | PREDEFINED | ({FINAL_ANSWER} if self._final_answer else set())
         check_names(program, self._functions, defined)
-        if program.gathered or any(isinstance(node, ast.GeneratorExp) for node in program.nodes):
+        if program.gathered or program.all(ast.GeneratorExp):
             analysis = analyse(program, self._base, self._functions)[1]
             check_generators(program, analysis)
             self._host.interleaves_reads = not analysis.may_write_inside(program.gathered)
@@ -233,12 +234,14 @@ class ScriptRun:
     async def _interpret(self, program: Program, worker: Worker) -> tuple[Ending, bytes | None]:
         """Also gives the image of the variables, if the session is to keep them."""
         self._output, self._printed = [], 0
-        await self._base.restore(worker)
-        ending = await interpret(worker, program, self._host, partial(self._print, worker))
+        touches = self._base.is_touched_by(program)
+        await (self._base if touches else State()).restore(worker)
+        worker.printed = partial(self._print, worker)
+        ending = await interpret(worker, program, self._host)
         stop = self._too_much_output()
         if stop := stop or (ending.failure and _report.limit_in(ending.failure, self._limits)):
             raise stop
-        keeps = self._commits and self._base.is_touched_by(program)
+        keeps = self._commits and touches
         return ending, await worker.step(worker.session.dump) if keeps else None
 
     def _conclude(self, ending: Ending) -> None:

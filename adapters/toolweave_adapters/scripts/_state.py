@@ -5,7 +5,6 @@ the state also has a *history*: each script with the replies that it was given. 
 makes the same variables in any version, and calls no tool.
 """
 
-import ast
 import base64
 import json
 from collections.abc import Mapping
@@ -14,14 +13,16 @@ from typing import NamedTuple, Self
 
 from pydantic_monty import __version__ as MONTY
 
-from ._interpret import PRELUDE, interpret
+from ._interpret import PRELUDE, Rest, interpret
 from ._limits import Stopped
-from ._program import Program, Site, names_bound_by
+from ._program import Program, Site
 from ._steps import Question, Reply
 from ._workers import Worker
 
 _VERSION = 1
 _LARGEST_HISTORY = 32_000_000
+# These reach variables whose names are not in the script's text.
+_BY_NAME = frozenset({"eval", "exec", "globals", "locals", "vars", "dir"})
 
 Recorded = tuple[int, bool, str, str]
 """A question's checksum, whether the script was given a future, and the reply."""
@@ -52,7 +53,10 @@ class State:
     methods: frozenset[str] = frozenset()
 
     def is_touched_by(self, program: Program) -> bool:
-        return bool(program.bound or program.used & self.names)
+        return bool(program.bound) or self.is_read_by(program)
+
+    def is_read_by(self, program: Program) -> bool:
+        return not program.used.isdisjoint(self.names | _BY_NAME if self.names else ())
 
     def after(self, id: str, script: Script, program: Program, image: bytes, failed: bool) -> Self:
         """The state that a script leaves, which touched a variable."""
@@ -66,20 +70,20 @@ class State:
             history=(*(self.history or ()), script) if kept else None,
             history_size=size,
             names=self.names | program.bound,
-            definitions=earlier if failed else earlier | _definitions(program),
+            definitions=earlier if failed else earlier | program.definitions,
             methods=self.methods | program.methods,
         )
 
     async def restore(self, worker: Worker) -> None:
         """Give a fresh worker these variables."""
         if self.image is not None:
-            await worker.step(worker.session.load_session, self.image)
+            await worker.load(self.image)
             return
         if self.history is None:
             raise _lost()
         await worker.install("helpers", PRELUDE)
         for script in self.history:
-            await interpret(worker, Program(script.code), _Replay(script), lambda *_: None)
+            await interpret(worker, Program(script.code), _Replay(script))
 
     def dumps(self) -> str:
         stored = asdict(replace(self, history=None))
@@ -119,7 +123,7 @@ class _Replay:
             raise _lost()
         return self._steps[number][1]
 
-    async def finish(self, number: int) -> Reply:
+    async def finish(self, number: int, rest: Rest) -> Reply:
         return Reply(*self._steps[number][2:])
 
 
@@ -133,21 +137,3 @@ def _lost() -> Stopped:
         "The variables of earlier scripts were lost in an upgrade, so this script did not go on.",
         "Write a script that does not use them.",
     )
-
-
-def _definitions(program: Program) -> dict[str, str]:
-    """Those that certainly hold when the program has run: the only bindings of their names."""
-    bindings = [name for node in program.nodes for name in names_bound_by(node)]
-    found = {}
-    for node in program.tree.body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.decorator_list:
-            defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-            if all(isinstance(default, ast.Constant) for default in defaults):
-                found[node.name] = ast.unparse(node)
-        elif isinstance(node, ast.Import):
-            found |= {names_bound_by(a)[0]: ast.unparse(ast.Import([a])) for a in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                single = ast.ImportFrom(node.module, [alias], node.level)
-                found[names_bound_by(alias)[0]] = ast.unparse(single)
-    return {name: text for name, text in found.items() if bindings.count(name) == 1}

@@ -1,18 +1,17 @@
 """Read a script while the model writes it, so that the scout can start on what is there."""
 
 import ast
-import re
 from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
 from ._host import LiveHost
 from ._limits import Stopped
-from ._program import Program, parse
-
-# The start of a line that begins a top-level statement, and so closes the block before it.
-_NEXT_STATEMENT = re.compile(r"(?!(?:else|elif|except|finally)\b)[^\W\d]\w*\W")
+from ._program import Program
+from ._syntax import NEXT_STATEMENT, parse
+from ._workers import off_loop_if_long
 
 
 class Draft:
@@ -42,21 +41,30 @@ class Draft:
             *whole, self._last = (self._last + piece).split("\n")
             self._lines += whole
 
-    def longer_program(self) -> Program | None:
+    def has_grown(self) -> bool:
+        """Whether `longer_program` is worth a try."""
+        # Each try parses from the top. The allowance keeps the total linear.
+        affordable = self._size <= self._most and self._parsed <= 100_000 + 3 * self._size
+        return affordable and self._progress() != self._tried
+
+    async def longer_program(self) -> Program | None:
         """The statements that are complete, if there are more of them than last time."""
-        now = len(self._lines), bool(_NEXT_STATEMENT.match(self._last))
-        # Each attempt parses from the top. The allowance keeps the total linear.
-        if now == self._tried or self._parsed > 200_000 + 20 * self._size:
-            return None
-        self._tried = now
+        self._tried = _, next_has_begun = self._progress()
         self._parsed += self._size
+        text = "\n".join(self._lines)
+        return await off_loop_if_long(text, partial(self._complete_part, text, next_has_begun))
+
+    def _progress(self) -> tuple[int, bool]:
+        return len(self._lines), bool(NEXT_STATEMENT.match(self._last))
+
+    def _complete_part(self, text: str, next_has_begun: bool) -> Program | None:
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError, Stopped):
-            statements = parse("\n".join(self._lines)).body
-            if statements and _is_block(statements[-1]) and not now[1]:
+            statements = parse(text).body
+            if statements and _is_block(statements[-1]) and not next_has_begun:
                 statements.pop()
             if len(statements) > self._closed:
                 self._closed = len(statements)
-                return Program("\n".join(self._lines[: statements[-1].end_lineno]))
+                return Program("\n".join(text.split("\n")[: statements[-1].end_lineno]))
         return None
 
 
@@ -73,13 +81,19 @@ async def read(
     """
     draft = Draft(most)
     failure: Exception | None = None
+
+    async def keep_up() -> None:
+        while True:
+            await host.wait_until(draft.has_grown)
+            if program := await draft.longer_program():
+                follow(program)
+
     async with anyio.create_task_group() as group:
-        group.start_soon(host.wait_until, lambda: False)
+        group.start_soon(keep_up)
         try:
             async for piece in pieces:
                 draft.add(piece)
-                if program := draft.longer_program():
-                    follow(program)
+                if draft.has_grown():
                     host.wake()
         except Exception as error:  # raised outside, or it would come wrapped in a group
             failure = error

@@ -1,4 +1,4 @@
-"""The Monty processes of one script, driven without blocking the event loop.
+"""The interpreters of one script, driven without blocking the event loop.
 
 Between two calls a script usually computes for microseconds, and handing each such step to a
 thread costs more than all the rest of a call. So a script starts on a *quick* worker, whose steps
@@ -6,45 +6,39 @@ run on the event loop, and which is killed if one takes more than 40 ms. `TooSlo
 caller to start over on a *patient* worker, whose steps run in a thread. Starting over repeats no
 call, because the script is deterministic and is given the replies that it had before.
 
-No process outlives its script or serves two, so there is nothing to close or share.
+Each kind has a pool of its own, so scripts that compute for long do not hold up the others.
 """
 
 import os
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib.resources import files
 from queue import SimpleQueue
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
-from pydantic_monty import (
-    NOT_HANDLED,
-    Monty,
-    MontyCrashedError,
-    MontySession,
-    OSPolicy,
-    ResourceLimits,
-)
+from pydantic_monty import NOT_HANDLED, MontyCrashedError, MontySession, ResourceLimits
 
 from toolweave.lowlevel import current_runtime
 
-from ._limits import Stopped
+from ._pool import Pool
 
 T = TypeVar("T")
+Printed = Callable[[str, str], None]
 
 _LONGEST_QUICK_STEP = 0.04
 # Once its steps have held the loop for longer than this in all, a quick worker gets a thread too.
 _LOOP_SECONDS, _LOOP_SECONDS_PER_STEP = 0.1, 0.0005
 _YIELD_AFTER = 0.002
 _LONGEST_CODE_ON_LOOP = 4000
-# The host answers these, so that it can give the same answers again.
-_OS_POLICY: OSPolicy = {"datetime": "call_host", "sleep": "call_host", "random_start": "call_host"}
+_LARGEST_QUICK_IMAGE = 2_000_000
+_QUICK_POOL, _PATIENT_POOL = Pool(), Pool()
 
 
 class TooSlow(Exception):
@@ -91,20 +85,41 @@ class _Thread:
 
 
 class Worker:
-    """One interpreter. Make every request to it through `step`."""
+    """One interpreter. Make every request to it through `step`.
+
+    Attributes:
+        printed: Is given what the running program prints.
+    """
 
     session: MontySession
 
-    def __init__(self, patient: bool) -> None:
-        self._patient = patient
-        self._thread = _Thread() if patient else None
+    def __init__(self, patient: bool, limits: ResourceLimits) -> None:
+        self._patient, self._limits = patient, limits
+        self._pool = _PATIENT_POOL if patient else _QUICK_POOL
+        self._thread: _Thread | None = None
         self._pid: int | None = None
-        self._exit = ExitStack()
+        self._held = ExitStack()
         self._allowance = _LOOP_SECONDS
         self._since_yield = 0.0
+        self._dump: bytes | None = None  # of a program that gave its process back to wait
+        self._is_kept = False
+        self.printed: Printed = lambda stream, text: None
+
+    async def open(self) -> None:
+        self.session = await self._pool.take(self._limits, self._held)
+        self._pid = self.session.worker_pid
+        self._thread = _Thread() if self._patient else None
+
+    def close(self) -> None:
+        self._stop_keeping()
+        if self._thread is not None:
+            self.kill()  # a busy thread ends at once, and a large heap need not be freed
+            self._thread.close()
+        self._thread = self._pid = None
+        self._held.close()
 
     async def step(self, request: Callable[..., T], *arguments: Any) -> T:
-        """Make one request, such as `snapshot.resume`, and wait for the worker's answer."""
+        """Make one request, such as `session.dump`, and wait for the worker's answer."""
         try:
             if self._thread is not None:
                 return await self._thread.run(request, *arguments)
@@ -133,6 +148,38 @@ class Worker:
 
         await self.step(partial(self.session.feed_run, code, os=read))
 
+    async def load(self, image: bytes) -> None:
+        """Take on the variables in a dump of a session."""
+        if len(image) > _LARGEST_QUICK_IMAGE and not self._patient:
+            raise TooSlow
+        await self.step(self.session.load_session, image)
+
+    async def start(self, text: str) -> Any:
+        """Run a program up to its first question, and give Monty's snapshot there."""
+        return await self.step(partial(self.session.feed_start, text, print_callback=self.printed))
+
+    async def go_on_from(self, dump: bytes) -> Any:
+        """Take on a suspended program, and give its snapshot."""
+        load = partial(self.session.load_snapshot, dump, print_callback=self.printed)
+        return await self.step(load)
+
+    async def rest(self, at: Any) -> None:
+        """The program is about to wait at this snapshot, for who knows how long."""
+        if self._is_kept or self._dump is not None:
+            return
+        self._is_kept = self._pool.keep()
+        if not self._is_kept:
+            self._dump = await self.step(at.dump)
+            self.close()
+
+    async def resume(self, at: Any, result: Any) -> Any:
+        """Answer the question at this snapshot, whether or not the program rested there."""
+        self._stop_keeping()
+        if self._dump is not None:
+            await self.open()
+            at, self._dump = await self.go_on_from(self._dump), None
+        return await self.step(at.resume, result)
+
     def kill(self) -> None:
         """End the process. A request in progress raises `MontyCrashedError`."""
         pid, self._pid = self._pid, None
@@ -140,67 +187,34 @@ class Worker:
             with suppress(OSError):
                 os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def _open(self, pool: Monty, limits: ResourceLimits) -> None:
-        checkout = pool.checkout(
-            limits=limits, os_policy=_OS_POLICY, assert_message_annotations=False
-        )
-        try:
-            self.session = self._exit.enter_context(checkout)
-        except RuntimeError as error:  # the system is out of processes or of file descriptors
-            cause = str(error).rpartition(": ")[2]
-            raise Stopped("script_error", f"No interpreter could be started: {cause}") from None
-        self._pid = self.session.worker_pid
-
-    def _close(self) -> None:
-        if self._thread is not None:
-            if self._thread.busy:
-                self.kill()  # so that the thread ends at once
-            self._thread.close()
-        self._exit.close()
+    def _stop_keeping(self) -> None:
+        if self._is_kept:
+            self._is_kept = False
+            self._pool.unkeep()
 
 
 class Workers(ExitStack):
-    """Starts processes as they are needed. Leaving the `with` block ends them all."""
+    """Lends workers to one script and its scout, from `start` until the `with` block ends."""
 
-    # Monty's client starts threads of its own once, and in a forked child waits for them forever.
-    _first_process: ClassVar[int | None] = None
+    _patient = False
 
-    def __init__(self) -> None:
-        super().__init__()
-        Workers._first_process = Workers._first_process or os.getpid()
-        if Workers._first_process != os.getpid():
-            raise RuntimeError(
-                "scripts cannot run in a process that was forked after its parent ran one; "
-                "fork first, or start processes with multiprocessing's 'spawn'"
-            )
-        self._pools: dict[bool, Monty] = {}
+    def start(self) -> None:
+        """Have a process for the script and one for its scout start up, while the text is read."""
+        self.enter_context(_QUICK_POOL.serving(2, _LONGEST_QUICK_STEP))
 
-    async def run(
-        self, work: Callable[[Worker], Awaitable[T]], limits: ResourceLimits, patient: bool = False
-    ) -> T:
-        """Do `work` on a quick worker, and again on a patient one if it proves too slow."""
-        if not patient:
-            with suppress(TooSlow):
-                async with self._checkout(False, limits) as worker:
-                    return await work(worker)
-        async with self._checkout(True, limits) as worker:
-            return await work(worker)
-
-    @asynccontextmanager
-    async def _checkout(self, patient: bool, limits: ResourceLimits) -> AsyncIterator[Worker]:
-        if patient not in self._pools:
-            pool = Monty(
-                min_processes=0,
-                max_processes=2,  # the script and its scout
-                request_timeout=None if patient else _LONGEST_QUICK_STEP,
-            )
-            self._pools[patient] = self.enter_context(pool)
-        worker = Worker(patient)
+    async def run(self, work: Callable[[Worker], Awaitable[T]], limits: ResourceLimits) -> T:
+        """Do `work` on a quick worker. If it proves too slow, it and all later work is patient."""
+        worker = Worker(self._patient, limits)
         try:
-            await worker.step(worker._open, self._pools[patient], limits)
-            yield worker
+            await worker.open()
+            return await work(worker)
+        except TooSlow:
+            if not self._patient:
+                self.enter_context(_PATIENT_POOL.serving(0, None))
+                self._patient = True
         finally:
-            worker._close()
+            worker.close()
+        return await self.run(work, limits)
 
 
 async def off_loop_if_long(code: str, work: Callable[[], T]) -> T:

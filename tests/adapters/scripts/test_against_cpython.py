@@ -15,7 +15,7 @@ from support.script_grammar import Grammar
 from support.script_world import World
 from support.virtual_time import virtual
 from toolweave import ToolError
-from toolweave_adapters.scripts import Session, _workers
+from toolweave_adapters.scripts import Session, _pool, _workers
 
 SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:60").split(":")))
 
@@ -90,6 +90,8 @@ async def test_a_random_script_runs_as_it_does_in_cpython(seed, on_the_loop, cap
     rng = random.Random(seed)
     if seed % 3 == 0:
         start_over_at_random(monkeypatch, rng)
+    if seed % 5 < 2:  # as when many scripts run: each wait is spent without a process
+        monkeypatch.setattr(_pool.Pool, "keep", lambda pool: False)
     scripts = Grammar(rng, failures=seed % 4 == 1, pauses=seed % 4 == 2).scripts()
     expected, world = InOrder(), World(lambda name, key: rng.choice([0.5, 1, 1, 3]))
     session, made = Session(world.orchestrator), []

@@ -9,7 +9,8 @@ import anyio
 import pytest
 
 from support.script_world import World
-from toolweave_adapters.scripts import ScriptLimits, Session
+from toolweave import Orchestrator, tool
+from toolweave_adapters.scripts import ScriptLimits, Session, _pool, _workers
 
 pytestmark = [
     pytest.mark.anyio,
@@ -133,3 +134,85 @@ async def test_a_killed_worker_is_an_error_and_the_session_goes_on(on_the_loop):
     assert "interpreter failed" in outcome.error.message
     assert outcome.writes == ("line 1: put(1, 2)",)
     assert (await session.run("n + get(1)")).value == 3
+
+
+async def run_all(orchestrator, scripts, **options):
+    outcomes = {}
+
+    async def run(number, code):
+        outcomes[number] = await Session(orchestrator, **options).run(code)
+
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            for script in enumerate(scripts):
+                group.start_soon(run, *script)
+    return [outcomes[number] for number in range(len(scripts))]
+
+
+@pytest.fixture
+def two_processes(monkeypatch, on_the_loop):
+    monkeypatch.setattr(_pool, "SIZE", 2)
+
+
+async def test_more_scripts_than_processes_all_wait_for_their_tools_at_once(two_processes):
+    arrived, everyone, most = [], anyio.Event(), []
+
+    @tool(read_only=True)
+    async def meet(n: int) -> int:
+        arrived.append(n)
+        most.append(len(workers()))
+        if len(arrived) == 24:
+            everyone.set()
+        await everyone.wait()
+        return n
+
+    code = "print('a')\nn = meet({0})\nprint('b')\nn + sum(await asyncio.gather(meet(0), meet(1)))"
+    outcomes = await run_all(Orchestrator([meet]), [code.format(n) for n in range(8)])
+    assert [(one.output, one.value) for one in outcomes] == [("a\nb\n", n + 1) for n in range(8)]
+    assert max(most) == 2
+
+
+async def test_tools_that_run_scripts_nest_deeper_than_there_are_processes(two_processes):
+    async def descend(depth: int) -> int:
+        below = Orchestrator([tool(descend, read_only=True)])
+        return (await Session(below).run(f"descend({depth - 1}) + 1")).value if depth else 0
+
+    outcomes = await run_all(Orchestrator([tool(descend, read_only=True)]), ["descend(4)"] * 3)
+    assert [one.value for one in outcomes] == [4] * 3
+
+
+async def test_the_limit_on_processes_holds_across_event_loops(two_processes):
+    most, values = [], []
+
+    def count_processes(name, key):
+        most.append(len(workers()))
+        return 0.01
+
+    def run():
+        values.append(Session(World(count_processes).orchestrator).run_sync("get(get(1))").value)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(8):
+            group.start_soon(anyio.to_thread.run_sync, run)
+    assert (values, max(most)) == ([13] * 8, 2)
+
+
+async def test_giving_a_process_back_does_not_renew_the_time_to_compute(monkeypatch):
+    monkeypatch.setattr(_pool.Pool, "keep", lambda pool: False)
+    session = Session(
+        World(lambda name, key: 0.001).orchestrator, limits=ScriptLimits(cpu_seconds=0.1)
+    )
+    outcome = await session.run(
+        "for _ in range(500):\n  put(1, 1)\n  for i in range(200_000): pass"
+    )
+    assert "at most 0.1 seconds" in outcome.error.message
+
+
+async def test_a_script_that_gets_no_process_is_refused_and_leaves_the_line(monkeypatch):
+    session = Session(World(lambda name, key: 0).orchestrator)
+    with monkeypatch.context() as patch:
+        patch.setattr(_pool, "_LONGEST_WAIT", 0.01)
+        patch.setattr(_workers._QUICK_POOL, "_taken", _pool.SIZE)
+        assert (await session.run("get(1)")).error.code == "rate_limited"
+        assert not _workers._QUICK_POOL._line
+    assert (await session.run("get(1)")).value == 4

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from support.script_world import World
 from toolweave import Decision, Media, Orchestrator, tool
 from toolweave_adapters.scripts import Session
-from toolweave_adapters.scripts._workers import Workers
+from toolweave_adapters.scripts._pool import Pool
 
 
 @pytest.fixture
@@ -204,7 +204,7 @@ def test_a_session_is_bytes_and_belongs_to_one_caller(world):
 
 def test_a_child_forked_after_a_script_is_refused_instead_of_hanging(run, monkeypatch):
     assert run("1").ok
-    monkeypatch.setattr(Workers, "_first_process", os.getpid() + 1)
+    monkeypatch.setattr(Pool, "_first_process", os.getpid() + 1)
     with pytest.raises(RuntimeError, match="forked"):
         run("1")
 

@@ -8,7 +8,7 @@ goes wrong here matters to the script, which then only waits for more of its cal
 import ast
 import logging
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -43,11 +43,16 @@ _LONGEST_REACH, _SHORTEST_REACH = 2000, 50
 # That keeps a script's cost linear even where looking finds nothing, as in a long chain.
 _FIRST_CREDIT = 3000
 _COST_OF_LOOK = 20
-_STEPS_PER_UNIT = 1
 _BYTES_PER_UNIT = 5000
 _CREDIT_PER_FIND = 16
 _CREDIT_PER_CALL = 1
 _CREDIT_PER_SECOND_WAITED = 2000
+# A look first catches up with the script, which doubles the cost of each call. So after this many
+# fruitless looks from one line, the scout looks from there only while calls take this long.
+_FRUITLESS_LOOKS, _SLOW_CALL = 8, 0.01
+
+_EMPTY_SCOUT: list[bytes] = []
+"""Once made, the image of an empty session with the scout's module, which is slow to compile."""
 
 
 def analyse(
@@ -72,7 +77,7 @@ class Scout:
     can_pause: A call that needs approval pauses the script, so nothing after it is worth reading.
 
     Attributes:
-        has_found: It has started a read, so the script is worth looking ahead in at once.
+        latest_wait: The seconds that the script's latest wait for a call took.
     """
 
     def __init__(
@@ -99,7 +104,9 @@ class Scout:
         self._reasons: set[str] = set()
         self._earned = 0.0
         self._reach = _LONGEST_REACH
-        self.has_found = False
+        self._line: int | None = None
+        self._fruitless: Counter[int | None] = Counter()
+        self.latest_wait = math.inf
 
     def follow(self, program: Program, state: State) -> None:
         """Look ahead in this program from now on. It begins as the one before it did."""
@@ -108,6 +115,7 @@ class Scout:
 
     def note_call(self, step: Step) -> None:
         """The script has made a call itself."""
+        self._line = step.line
         self._earned += _CREDIT_PER_CALL
         self._reasons.add("unseen call")
 
@@ -115,13 +123,14 @@ class Scout:
         if step.awaited_by_scout:
             self._reasons.add("reply")
 
-    def note_wait(self, seconds: float) -> None:
+    def note_idle(self, seconds: float) -> None:
         self._earned += seconds * _CREDIT_PER_SECOND_WAITED
 
     def wants_to_look(self) -> bool:
         if self._script is None or self._calls.is_replaying:
             return False
-        return self._payer() is not None
+        in_vain = self._fruitless[self._line] >= _FRUITLESS_LOOKS and not self._calls.unadopted
+        return not (in_vain and self.latest_wait < _SLOW_CALL) and self._payer() is not None
 
     async def look(self) -> None:
         payer = self._payer()
@@ -130,6 +139,7 @@ class Scout:
         if self._drops != self._calls.drops:  # the checkpoint may rest on one of them
             self._drops, self._checkpoint = self._calls.drops, None
         try:
+            await self._prepare()
             self._credit[payer] -= await self._workers.run(self._look, self._limits)
         except Exception as error:  # mostly a limit; the script does not depend on its scout
             if log := logger("toolweave", logging.DEBUG):
@@ -139,6 +149,15 @@ class Scout:
     def _payer(self) -> str | None:
         affordable = (one for one in self._reasons if self._credit[one] + self._earned > 0)
         return min(affordable, default=None)
+
+    async def _prepare(self) -> None:
+        assert self._script is not None
+        program, state = self._script
+        self._text = self._text or await off_loop_if_long(
+            program.text, lambda: rewrite(*analyse(program, state, self._functions))
+        )
+        if not _EMPTY_SCOUT:  # made without limits, since an image carries its own
+            _EMPTY_SCOUT[:] = [await self._workers.run(_empty_scout, {})]
 
     async def _look(self, worker: Worker) -> float:
         """Returns its cost."""
@@ -164,7 +183,7 @@ class Scout:
             if isinstance(error.exception(), MemoryError | TimeoutError):
                 raise
             # Any other exception is the script's own, and the real one will get there too.
-        self.has_found = self.has_found or look.found > 0
+        self._fruitless[self._line] = 0 if look.found else self._fruitless[self._line] + 1
         self._reach = _LONGEST_REACH if look.found else max(self._reach // 4, _SHORTEST_REACH)
         size = len(self._checkpoint or b"") / _BYTES_PER_UNIT
         return _COST_OF_LOOK + size + look.cost - look.found * _CREDIT_PER_FIND
@@ -174,28 +193,33 @@ class Scout:
         return min(_MOST_UNADOPTED - early, self._most_calls - len(self._calls.steps) - early)
 
     async def _start(self, worker: Worker, look: "_Look") -> Any:
-        def ignore(stream: str, text: str) -> None: ...
-
         if self._checkpoint is not None:
             look.asked = ChainMap({}, self._asked_before_checkpoint)
-            load = partial(worker.session.load_snapshot, self._checkpoint, print_callback=ignore)
-            return await worker.step(load)
+            return await worker.go_on_from(self._checkpoint)
         assert self._script is not None
+        assert self._text is not None
         program, state = self._script
         self._asked_before_checkpoint = {}
-        self._text = self._text or await off_loop_if_long(
-            program.text, lambda: rewrite(*analyse(program, state, self._functions))
-        )
         look.cost += len(self._text) / 100
-        await state.restore(worker)
-        await worker.install("scout", f"import {SCOUT}")
-        return await worker.step(
-            partial(worker.session.feed_start, self._text, print_callback=ignore)
-        )
+        if state.is_read_by(program):
+            await _install(state, worker)
+        else:
+            await worker.load(_EMPTY_SCOUT[0])
+        return await worker.start(self._text)
 
     async def _save_checkpoint(self, worker: Worker, at: FunctionSnapshot, look: "_Look") -> None:
         self._checkpoint = await worker.step(at.dump)
         self._asked_before_checkpoint |= look.asked_while_exact
+
+
+async def _install(state: State, worker: Worker) -> None:
+    await state.restore(worker)
+    await worker.install("scout", f"import {SCOUT}")
+
+
+async def _empty_scout(worker: Worker) -> bytes:
+    await _install(State(), worker)
+    return await worker.step(worker.session.dump)
 
 
 class _Look:
@@ -234,7 +258,7 @@ class _Look:
         name, args = at.function_name, at.args
         if name == ASK:
             idle_steps, *call = args
-            self.cost += idle_steps / _STEPS_PER_UNIT + self.is_ahead
+            self.cost += idle_steps + self.is_ahead
             return self._call(*call) if call else None
         # The clock, or a call from code that was not rewritten. Neither can take "unknown".
         if at.is_os_function and name not in OS_FUNCTIONS:

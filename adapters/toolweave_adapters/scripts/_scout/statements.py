@@ -50,11 +50,15 @@ def rewrite(statements: Sequence[ast.stmt], analysis: Analysis) -> str:
     writes = tuple(sorted(analysis.writes))
     body = _Statements(analysis).block(statements, _Place())
     module = ast.Module([ast.Expr(scout("begin", name(ASK), writes)), *body, ast.Pass()], [])
-    return f"import {SCOUT}\n{ast.unparse(ast.fix_missing_locations(module))}"
+    return f"import {SCOUT}\n{ast.unparse(module)}"
 
 
 def _assign(variable: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(variable, ast.Store())], value)
+    return _assign_to(ast.Name(variable, ast.Store()), value)
+
+
+def _assign_to(target: ast.expr, value: ast.expr) -> ast.stmt:
+    return ast.Assign([target], value, lineno=0)  # `unparse` asks for the line
 
 
 def _if(test: ast.expr, body: Block, otherwise: Block | None = None) -> ast.stmt:
@@ -147,12 +151,12 @@ class _Statements:
                     for one, part in zip(held, parts, strict=True)
                 ]
                 unpacked = self._expressions.unpacked(value, target)
-                block: Block = [ast.Assign([ast.Tuple(names, ast.Store())], unpacked)]
+                block: Block = [_assign_to(ast.Tuple(names, ast.Store()), unpacked)]
                 for one, part in zip(held, parts, strict=True):
                     inner = part.value if isinstance(part, ast.Starred) else part
                     block += self._store(inner, name(one))
                 return block
-        return [ast.Assign([target], value)]
+        return [_assign_to(target, value)]
 
     def _update(self, node: ast.AugAssign) -> Block:
         """`a[k] += v`, which evaluates `a` and `k` once."""
@@ -182,7 +186,7 @@ class _Statements:
             *self.block(node.body, _Place((), (node, place), place.in_function)),
         ]
         end = _if(unknown, self._abandon([node], place), self.block(node.orelse, place))
-        loop = ast.For(ast.Name(item, ast.Store()), scout("elements", name(items)), body, [end])
+        loop = ast.For(name(item), scout("elements", name(items)), body, [end], lineno=0)
         return [_assign(items, self._value(node.iter)), loop]
 
     def _try(self, node: ast.Try, place: _Place) -> Block:
