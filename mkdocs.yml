@@ -8,7 +8,7 @@ nav:
       - tutorial.md
       - recipes.md
       - glossary.md
-  - Write tools:
+  - Tools:
       - tools.md
       - claims.md
       - failures.md
@@ -48,6 +48,8 @@ theme:
     - navigation.footer
     - navigation.sections
 
+extra_css: [site.css]
+
 markdown_extensions:
   - tables
   - pymdownx.highlight
@@ -67,10 +69,11 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false
-            # The second pattern is for members that only toolweave itself uses.
+            # After private names: members that only toolweave uses, and hooks that a framework calls.
             filters:
               - "!^_"
               - "!^(after_fork|buckets?|format_class|guards_service|latency|restore)$"
+              - "!^(a?wrap_|prepare_|for_agent$|for_run$|get_ordering$|toolbox$)"
             group_by_category: false
             members_order: [__all__, source]
             merge_init_into_class: true
