@@ -18,6 +18,7 @@ from toolweave.lowlevel import (
 )
 
 from . import _format1
+from ._aborts import unless_aborted
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, MAX_VALUE, OVERSIZE
 from ._codec import fitting, pack, size_of, unpack
 from ._messages import ID_PREFIX, CheckInput, PlanInput
@@ -65,7 +66,8 @@ class Activities:
             size += size_of(checked)
             return size > MAX_VALUE
 
-        answers = await self._worker.check(wanted.assignment, is_enough)
+        checking = self._worker.check(wanted.assignment, is_enough)
+        answers = await unless_aborted(wanted.run, checking) or []
         if wanted.version == 1:
             _format1.unfold([one for whole in answers for one in (whole, *(whole.items or ()))])
         # One that is too large keeps its wide claims, as any call does that is not understood.

@@ -8,12 +8,10 @@ Rules:
 3. A signal only notes that something is to stop. The one task stops it.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Sequence
 
 from temporalio import workflow
-from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError
 
 from toolweave import Error
@@ -27,6 +25,7 @@ from toolweave.lowlevel import (
     place_of,
 )
 
+from ._aborts import announce_abort
 from ._budget import FULL, MAX_PAYLOAD
 from ._codec import unpack
 from ._dispatch import Dispatcher
@@ -45,7 +44,6 @@ class Driver:
         self._batch = batch
         self._scheduler = self.state.scheduler
         self._dispatcher = Dispatcher(self.state)
-        self._checking: asyncio.Task[RawValue] | None = None
         self._stops = deque(Stop(input.id, WITHDRAWN, position=one) for one in input.cancelled)
 
     def abort(self, reason: Error) -> None:
@@ -59,8 +57,7 @@ class Driver:
             self._stops.append(stop)
             if stop.position is None:
                 run.aborted, run.left_open = stop.reason, True
-                if self._checking is not None:
-                    self._checking.cancel()
+                announce_abort(run.input.id, self)
 
     async def run(self) -> None:
         """Returns when every call has an answer, and that is in the audit record."""
@@ -171,14 +168,11 @@ class Driver:
             assigned = [batch.assigned(one.call, run.input) for one in calls[done:]]
             assignment = batch.assignment(assigned, run.input, values=True)
             assignment.binds = max(0, len(binds) - done)
-            wanted = CheckInput(batch.input.version, assignment)
-            self._checking = start_locally("toolweave.check", wanted)
+            wanted = CheckInput(batch.input.version, assignment, run.input.id)
             try:
-                packed = await self._checking
-            except (ActivityError, asyncio.CancelledError):
+                packed = await start_locally("toolweave.check", wanted)
+            except ActivityError:
                 break
-            finally:
-                self._checking = None
             run.budget.spend(len(packed.payload.data))
             for checked in unpack(list[CheckedCall], packed):  # as many as fit in a payload
                 if done < len(binds):
@@ -249,10 +243,11 @@ class Driver:
 
         def answer_or_cancel(step: Step) -> Error | None:
             one = run.scheduled[step]
-            one.stopped = one.stopped or stop.reason
+            told, one.stopped = one.stopped is not None, one.stopped or stop.reason
             if one not in run.running:
                 return one.call.unknown or stop.reason
-            run.running[one].cancel()
+            if not told:  # some releases of the SDK fail the workflow task over a second request
+                run.running[one].cancel()
             return None
 
         steps: Sequence[Step] = self._scheduler.steps

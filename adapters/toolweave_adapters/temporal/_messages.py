@@ -96,6 +96,7 @@ class CheckInput:
 
     version: int
     assignment: Assignment
+    run: str
 
 
 @dataclass(slots=True)

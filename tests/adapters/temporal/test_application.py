@@ -281,3 +281,26 @@ async def test_the_longest_chain_starts_first(serve):
     async with serve([echo]) as durable, durable.start(calls) as batch:
         started = [event.position async for event in batch if event.kind == "started"]
     assert started == [2, 1, 3]
+
+
+async def test_an_abort_ends_a_check_without_cancelling_its_activity(serve, client):
+    """Temporal fails the workflow task if that activity has finished a moment before."""
+    asked = asyncio.Event()
+
+    async def policy(request):
+        if request.position == 2:
+            asked.set()
+            await asyncio.Event().wait()
+        return "allow"
+
+    local = Orchestrator([tool(lambda n=0: n, name="echo", reads=[])], policy=policy)
+    calls = [Call("a", "echo"), Call("b", "echo", {"n": "{{call:1}}"})]
+    async with serve(local, worker_timeout=2) as durable, durable.start(calls) as batch:
+        await asked.wait()
+        batch.cancel()
+    assert outcomes(batch.results) == [0, "cancelled"]
+    history = await client.get_workflow_handle(f"toolweave-{batch.id}").fetch_history()
+    assert history.events[-1].HasField("workflow_execution_completed_event_attributes")
+    assert not any(
+        one.marker_recorded_event_attributes.HasField("failure") for one in history.events
+    )
