@@ -7,6 +7,7 @@ from typing import Any
 
 from .._base.errors import Refusal
 from .._loop.threads import ThreadCall
+from .._tools.finishing import PLAIN
 from .call_state import CallState
 from .grant import Grant
 from .state import RunState
@@ -31,7 +32,7 @@ async def in_thread(
         value = work()  # the pinned thread is waiting for this batch, and runs its loop
     else:
         raise Refusal("resource_busy", "Not run: its thread is waiting for this call.")
-    return await value if inspect.isawaitable(value) else value
+    return await value if type(value) not in PLAIN and inspect.isawaitable(value) else value
 
 
 def _lender(grant: Grant, pinned: object) -> ThreadCall | None:

@@ -18,8 +18,10 @@ from types import TracebackType
 from typing import Any, Protocol
 
 import anyio
+import anyio.to_thread
 
 from .foreign import is_shielded
+from .pool import LoopThreads
 
 _SHIELD_POLL = 0.001
 """Seconds between looks at a shielded task. anyio does not say when a shield ends."""
@@ -93,6 +95,10 @@ class Runtime:
     def call_at(self, when: float, action: Callable[[], object]) -> Cancellable:
         """Run `action` on the loop at this time on its clock."""
         raise NotImplementedError
+
+    def in_thread(self, work: Callable[[], object]) -> Awaitable[object]:
+        """Call `work` in a thread, with this task's context variables. Cancelling leaves it."""
+        return anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self.unlimited)
 
     def is_closed(self) -> bool:
         """Whether the loop was closed with tasks left on it. Trio ends every task first."""
@@ -217,6 +223,13 @@ class AsyncioRuntime(Runtime):
 
     def is_closed(self) -> bool:
         return self.loop.is_closed()
+
+    def in_thread(self, work: Callable[[], object]) -> Awaitable[object]:
+        return self._threads.run(work)
+
+    @cached_property
+    def _threads(self) -> LoopThreads:
+        return LoopThreads(self.loop)
 
 
 async def _after_one_turn(work: Work) -> None:

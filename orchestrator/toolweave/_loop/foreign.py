@@ -7,8 +7,11 @@ import asyncio
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
+
+import anyio
+from anyio._core import _eventloop
 
 
 def is_shielded(task: "asyncio.Task[Any]") -> bool:
@@ -18,6 +21,14 @@ def is_shielded(task: "asyncio.Task[Any]") -> bool:
     while scope is not None and not scope.shield:
         scope = getattr(scope, "_parent_scope", None)
     return scope is not None
+
+
+def as_anyio_worker(
+    loop: asyncio.AbstractEventLoop, scope: anyio.CancelScope
+) -> AbstractContextManager[object]:
+    """A block in which `anyio.from_thread` works in this thread, as it does in anyio's own."""
+    _eventloop.threadlocals.current_cancel_scope = scope
+    return _eventloop.claim_worker_thread(_eventloop.get_async_backend("asyncio"), loop)
 
 
 def before_exit(action: Callable[[], None]) -> None:

@@ -7,13 +7,11 @@ from concurrent.futures import Executor
 from contextvars import copy_context
 from typing import Any
 
-import anyio.to_thread
-
 from .backend import Runtime
 from .foreign import before_exit
 
 _unfinished: set[Any] = set()
-"""A lock for each call that must finish, held while it runs. anyio's threads may be daemons."""
+"""A lock for each call that must finish, held while it runs. The threads may be daemons."""
 
 
 def _wait_for_unfinished() -> None:
@@ -57,12 +55,9 @@ class ThreadCall:
         self._lock = threading.Lock()
 
     async def run(self, runtime: Runtime) -> Any:
-        """Call the function in one of anyio's threads, or in the `executor`, and wait for it."""
+        """Call the function in a thread and wait for it."""
         if self.executor is None:
-            # The gate has counted the threads already.
-            await anyio.to_thread.run_sync(
-                self._body, abandon_on_cancel=True, limiter=runtime.unlimited
-            )
+            await runtime.in_thread(self._body)
         else:
             ended = runtime.signal()
             future = self.executor.submit(copy_context().run, self._body)
@@ -90,8 +85,8 @@ class ThreadCall:
             if self._left:
                 return
             self.thread = threading.get_ident()
-        busy = threading.Lock()
         if self._must_finish:
+            busy = threading.Lock()
             busy.acquire()
             _unfinished.add(busy)
         try:

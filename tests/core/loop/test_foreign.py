@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from importlib.metadata import version
+import threading
 
 import anyio
 import pytest
@@ -33,7 +33,22 @@ def test_a_shielded_block_is_not_torn_and_what_follows_it_is_cancelled(backend):
     assert (log, codes(batch.results)) == (["debit", "credit"], ["outcome_unknown"])
 
 
-ANYIO = tuple(map(int, version("anyio").split(".")[:2]))
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_sync_tool_can_call_back_into_the_loop_through_anyio(backend):
+    async def on_loop():
+        with anyio.move_on_after(0.001):
+            await anyio.sleep_forever()
+        return threading.get_ident()
+
+    def look() -> list[int]:
+        anyio.from_thread.check_cancelled()
+        assert anyio.run(anyio.sleep, 0) is None  # the thread itself runs no loop
+        return [anyio.from_thread.run(on_loop), anyio.from_thread.run_sync(threading.get_ident)]
+
+    results = anyio.run(Orchestrator([tool(look, reads=[])]).run, calls("look"), backend=backend)
+    assert (results[0].error, results[0].value) == (None, [threading.get_ident()] * 2)
+
+
 EXITING = """
 import multiprocessing, sys, threading, time
 from toolweave import Call, Orchestrator, tool
@@ -60,7 +75,6 @@ else:
 
 
 @pytest.mark.parametrize("where", ["main", "child"])
-@pytest.mark.skipif(ANYIO < (4, 17), reason="before that, exit waits for all of anyio's threads")
 def test_a_process_exits_after_its_sync_writes_but_does_not_wait_for_reads(where):
     command = [sys.executable, "-c", EXITING, where]
     assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "write\n"

@@ -1,0 +1,145 @@
+"""The threads in which sync tools run under asyncio.
+
+Waking a thread costs more than all the rest of a call, and the pools of anyio and the standard
+library wake one for each job. This one wakes one for a burst of jobs. That thread takes job after
+job, and sees to it that others are on their way while any is left, in case its own blocks.
+"""
+
+import asyncio
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
+
+import anyio
+
+from .foreign import as_anyio_worker
+from .forks import reset_after_fork
+
+_IDLE_SECONDS = 10.0
+"""A thread that has had no job for this long ends."""
+
+Job = Callable[[BaseException | None], object]
+"""Called in a thread with None, or else with the reason why no thread could be had."""
+
+
+class Pool:
+    """As many threads as there are jobs that block. The gate is what bounds their number."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """A child has none of its parent's threads, and must not run its parent's jobs."""
+        self._lock = threading.Lock()
+        self._jobs: deque[Job] = deque()
+        self._coming = 0  # threads that have been woken or started, and have yet to look for a job
+        self._idle: dict[threading.Lock, None] = {}  # each is released to wake its thread
+
+    def submit(self, job: Job) -> None:
+        """Have `job` start soon, whatever the other jobs do. It must not raise."""
+        with self._lock:
+            self._jobs.append(job)
+            if self._coming:
+                return
+            self._coming = 1
+        self._fetch_thread()
+
+    def _fetch_thread(self) -> None:
+        with self._lock:
+            if self._idle:  # the last to have worked, so that the others can end
+                self._idle.popitem()[0].release()
+                return
+        try:
+            threading.Thread(target=self._serve, name="toolweave", daemon=True).start()
+        except BaseException as error:
+            with self._lock:
+                self._coming = max(0, self._coming - 1)
+                if not isinstance(error, RuntimeError):  # a signal's handler has raised
+                    raise
+                stranded = [self._jobs.pop() for _ in range(0 if self._coming else len(self._jobs))]
+            for job in stranded:  # the system allows no more threads
+                job(error)
+
+    def _serve(self) -> None:
+        wake = threading.Lock()
+        wake.acquire()
+        while True:
+            self._work_off(wake)
+            if not wake.acquire(timeout=_IDLE_SECONDS):
+                with self._lock:
+                    if self._idle.pop(wake, True) is None:
+                        return
+                wake.acquire()  # it was woken just as it gave up
+
+    def _work_off(self, wake: "threading.Lock") -> None:
+        """Run jobs until none is left, then join the idle threads."""
+        arriving = True
+        while True:
+            with self._lock:
+                self._coming = max(0, self._coming - arriving)
+                if not self._jobs:
+                    self._idle[wake] = None
+                    return
+                job = self._jobs.popleft()
+                # Each newcomer fetches two, so n jobs that block all start in log n steps. A step
+                # can take 5 ms, if another thread is keeping the interpreter busy.
+                wanted = min(2, len(self._jobs) - self._coming) if arriving else 0
+                self._coming += max(0, wanted)
+            for _ in range(wanted):
+                self._fetch_thread()
+            arriving = False
+            job(None)
+
+
+POOL = Pool()
+reset_after_fork(POOL)
+
+
+class LoopThreads:
+    """One loop's use of the pool. The loop too is woken only once for a burst of jobs."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._never_cancelled = anyio.CancelScope()
+        self._ended: deque[tuple[asyncio.Future[None], BaseException | None]] = deque()
+        self._woken = False
+
+    def run(self, work: Callable[[], object]) -> "asyncio.Future[None]":
+        """Call `work`, which must not raise, with a copy of this task's context variables."""
+        ended: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        context = copy_context()
+        if (sniffio := sys.modules.get("sniffio")) and sniffio.current_async_library_cvar.get():
+            context.run(sniffio.current_async_library_cvar.set, None)  # the thread runs no loop
+        POOL.submit(partial(self._job, context, work, ended))
+        return ended
+
+    def _job(
+        self,
+        context: Context,
+        work: Callable[[], object],
+        ended: "asyncio.Future[None]",
+        failure: BaseException | None,
+    ) -> None:
+        if failure is None:
+            with as_anyio_worker(self._loop, self._never_cancelled):
+                context.run(work)
+        self._ended.append((ended, failure))
+        if not self._woken:
+            self._woken = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._report)
+
+    def _report(self) -> None:
+        self._woken = False
+        while self._ended:
+            ended, failure = self._ended.popleft()
+            if ended.done():  # its waiter was cancelled
+                continue
+            if failure is None:
+                ended.set_result(None)
+            else:
+                ended.set_exception(failure)
