@@ -56,6 +56,12 @@ def note_wait(cause: str, seconds: float) -> None:
         attempt.call.started += seconds
 
 
+def running_call() -> tuple[int, int | None]:
+    """Inside a tool: its call's position, and its index if it is an item of an `[each]` call."""
+    job = LINEAGE.get()[0]().call.job
+    return job.position, job.item
+
+
 def open_batch(
     orchestrator: Orchestrator,
     *,

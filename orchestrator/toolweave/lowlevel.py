@@ -19,6 +19,7 @@ from ._driving import (
     open_batch,
     read_pause,
     retarget_references,
+    running_call,
 )
 from ._durable.answers import pending_request
 from ._durable.client import Backend, Connection, RemoteOrchestrator, RemoteRun
@@ -205,6 +206,7 @@ __all__ = [
     "retarget_references",
     "returns_of",
     "run_blocking",
+    "running_call",
     "same_tool",
     "scan",
     "secret_keys",
