@@ -1,12 +1,16 @@
-"""Each framework with toolweave in it: beside itself made safe, and the CPU added per call."""
+"""Each framework with toolweave in it: beside itself made safe, and the CPU added per call.
+
+The arguments, if any, are the sizes of batch at which to measure CPU.
+"""
 
 import asyncio
 import json
 import statistics
+import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -33,7 +37,8 @@ from .measure import batch_of, cpu_seconds, print_table
 
 SECONDS, ROUNDS, SIZES = 0.1, 3, (1, 8, 64)
 DECLARE = {"read": {"reads": "note:{name}"}, "edit": {"writes": "note:{name}"}}
-SAVED, SYNC, AGENT = "langgraph, with a checkpointer", "langgraph, sync", "langchain"
+SAVED, AGENT = "langgraph, with a checkpointer", "langchain"
+SYNC_NODE, SYNC_AGENT = SYNC = "langgraph, sync", "langchain, sync"
 
 # Each note is read, edited and read again, so the longest chain is three calls.
 MIXED = batch_of(
@@ -92,20 +97,22 @@ def saved_node(node: prebuilt.ToolNode) -> Driver:
     return run
 
 
-def sync_node(make: Callable[..., prebuilt.ToolNode]) -> Driver:
-    def read(name: str) -> str:
-        """Read a note."""
-        return name
+@tool("read")
+def read_sync(name: str) -> str:
+    """Read a note."""
+    return name
 
-    node = make([read])
 
+def sync_node(node: prebuilt.ToolNode) -> Driver:
     async def run(calls: Sequence[Call]) -> list[str]:
         return [one.content for one in node.invoke([message(calls)], runtime=Runtime())]
 
     return run
 
 
-def agent(create: Callable[..., Any], tools: list[Any], cap: int | None) -> Driver:
+def agent(
+    create: Callable[..., Any], tools: list[Any], cap: int | None, *, sync: bool = False
+) -> Driver:
     class Scripted(GenericFakeChatModel):
         def bind_tools(self, *_: Any, **__: Any) -> Any:
             return self
@@ -115,7 +122,8 @@ def agent(create: Callable[..., Any], tools: list[Any], cap: int | None) -> Driv
 
     async def run(calls: Sequence[Call]) -> list[str]:
         model.messages = iter([message(calls), AIMessage("Done.")])
-        state = await graph.ainvoke({"messages": [("user", "Go.")]}, {"max_concurrency": cap})
+        given = {"messages": [("user", "Go.")]}, {"max_concurrency": cap}
+        state = graph.invoke(*given) if sync else await graph.ainvoke(*given)
         return [one.content for one in state["messages"][2:-1]]
 
     return run
@@ -125,10 +133,14 @@ def pair(peer: str, tools: list[Callable[..., Any]], *, safe: bool) -> tuple[Dri
     """The framework without toolweave, and with it."""
     if peer in PEERS:
         return driver(peer, tools, safe=safe, writes=["edit"]), woven(peer, tools)
-    if peer == SYNC:
-        return sync_node(prebuilt.ToolNode), sync_node(
-            partial(ToolNode, declare={"read": DECLARE["read"]})
+    reads = {"read": DECLARE["read"]}
+    if peer == SYNC_NODE:
+        return sync_node(prebuilt.ToolNode([read_sync])), sync_node(
+            ToolNode([read_sync], declare=reads)
         )
+    if peer == SYNC_AGENT:
+        plain = agent(langchain.agents.create_agent, [read_sync], None, sync=True)
+        return plain, agent(partial(create_agent, declare=reads), [read_sync], None, sync=True)
     made = [tool(fn) for fn in tools]
     if peer == SAVED:
         return saved_node(prebuilt.ToolNode(made)), saved_node(ToolNode(made, declare=DECLARE))
@@ -158,30 +170,38 @@ async def wall(peer: str) -> list[str]:
     return [peer, f"{safe * 1000:.0f}", f"{ours * 1000:.0f}", f"{safe / ours:.1f}x"]
 
 
-async def cpu(peer: str) -> list[str]:
+async def cpu(peer: str, sizes: Sequence[int]) -> list[str]:
     plain, ours = pair(peer, functions(defaultdict(str), 0), safe=False)
     row = [peer]
-    for size in SIZES:
+    for size in sizes:
         calls = batch_of(("read", {"name": str(n)}) for n in range(size))
         works = {"plain": partial(plain, calls), "ours": partial(ours, calls)}
-        alone, both = (await cpu_seconds(works, 7)).values()
+        alone, both = (await cpu_seconds(works)).values()
         added = both - alone
         row.append(f"{alone / size * 1e6:.0f} + {added / size * 1e6:.0f} ({added / alone:.0%})")
     return row
 
 
-async def main() -> None:
+def without_loop(work: Coroutine[Any, Any, list[str]]) -> list[str]:
+    """Run work that never suspends, as a sync application has no event loop running."""
+    try:
+        work.send(None)
+    except StopIteration as ended:
+        return list(ended.value)
+    raise RuntimeError("a sync case has suspended")
+
+
+def main(sizes: Sequence[int]) -> None:
     print_table(
         "ms for 8 reads and 4 writes, each of a simulated 100 ms; the longest chain is 300 ms",
         ["", "Made safe by its own means", "With toolweave", "Faster"],
-        [await wall(peer) for peer in (*PEERS, AGENT)],
+        [asyncio.run(wall(peer)) for peer in (*PEERS, AGENT)],
     )
-    print_table(
-        "CPU µs per call of a no-op tool: the framework's + what toolweave adds",
-        ["Batch of", *SIZES],
-        [await cpu(peer) for peer in (*PEERS, AGENT, SAVED, SYNC)],
-    )
+    rows = [asyncio.run(cpu(peer, sizes)) for peer in (*PEERS, AGENT, SAVED)]
+    rows += [without_loop(cpu(peer, sizes)) for peer in SYNC]
+    title = "CPU µs per call of a no-op tool: the framework's + what toolweave adds"
+    print_table(title, ["Batch of", *sizes], rows)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main([int(size) for size in sys.argv[1:]] or SIZES)
