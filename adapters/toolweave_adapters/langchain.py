@@ -8,18 +8,18 @@ from toolweave import Orchestrator
 
 from ._common.declare import Declare
 from ._common.extras import needs_extra
-from ._frameworks import DropInOptions, Toolbox, TurnCall
+from ._frameworks import DropInOptions, TaskTurn, ThreadTurn, Toolbox, TurnCall
 
 with needs_extra("langgraph"):
     from langchain import agents
-    from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware, ModelRequest
-    from langchain_core.messages import ToolMessage
+    from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRequest
+    from langchain_core.messages import ToolCall, ToolMessage
     from langchain_core.tools import BaseTool
     from langchain_core.tools import tool as as_tool
     from langgraph.prebuilt.tool_node import ToolCallRequest
 
     from ._frameworks.langchain import loading, neighbours, review
-    from ._frameworks.langchain.lesson import Lesson, LessonMiddleware
+    from ._frameworks.langchain.lesson import Lesson, LessonMiddleware, LightMiddleware
     from ._frameworks.langchain.messages import Executor, Handler, output_of
     from ._frameworks.langchain.neighbours import Middleware
     from ._frameworks.langchain.script import script_tool
@@ -28,7 +28,7 @@ with needs_extra("langgraph"):
 __all__ = ["ToolweaveMiddleware", "create_agent", "script_tool"]
 
 
-class _Ordering(AgentMiddleware[Any, Any, Any]):
+class _Ordering(LightMiddleware):
     """Makes each call wait for its turn. It must come before all that wrap tool calls."""
 
     def __init__(self, **options: Unpack[DropInOptions]) -> None:
@@ -48,7 +48,7 @@ class _Ordering(AgentMiddleware[Any, Any, Any]):
         self.toolbox.check([one.name for one in known])
         for other in others:
             if isinstance(other, HumanInTheLoopMiddleware):
-                self.lesson.reviewed.update(other.interrupt_on)
+                self.lesson.reviews.update(other.interrupt_on)
         self.lesson.learn(known)
         loading.TOOLBOXES.add(self.toolbox)
         self._installed = True
@@ -64,27 +64,30 @@ class _Ordering(AgentMiddleware[Any, Any, Any]):
         if (answer_to_probe := loading.answer_probe(request, self.toolbox)) is not None:
             return answer_to_probe
         self._check_installed()
-        step, call = self._steps.join(request)
+        step, call = self._steps.join(request, ThreadTurn)
         try:
             if step.first is call and step.saver is not None:
                 step.recall(step.saver.get_tuple(step.checkpoint))
             executor = self._executor(call, request, handler, sync=True)
-            answer = step.turn.run_sync(call, executor.run_sync)
+            answer = step.turn.run(call, executor.run_sync)
         except BaseException:
-            self._steps.forget(request, step)
+            self._steps.forget(step)
             raise
         return output_of(call, answer)
 
-    async def awrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
+    def awrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
+        return self._run_in_turn(request, handler)
+
+    async def _run_in_turn(self, request: ToolCallRequest, handler: Handler) -> Any:
         self._check_installed()
-        step, call = self._steps.join(request)
+        step, call = self._steps.join(request, TaskTurn)
         try:
             if step.first is call and step.saver is not None:
                 step.recall(await step.saver.aget_tuple(step.checkpoint))
             executor = self._executor(call, request, handler, sync=False)
             answer = await step.turn.run(call, executor.run)
         except BaseException:
-            self._steps.forget(request, step)
+            self._steps.forget(step)
             raise
         return output_of(call, answer)
 
@@ -92,13 +95,13 @@ class _Ordering(AgentMiddleware[Any, Any, Any]):
         self, call: TurnCall, request: ToolCallRequest, handler: Handler, *, sync: bool
     ) -> Executor:
         name = call.call.name
-        if self.toolbox.find(name) is None and self.toolbox.entries_for(name):
+        if name not in self.toolbox.tools and self.toolbox.entries_for(name):
             # A later middleware may have added it. It must not run without its declaration.
             handler = _refuse_sync if sync else _refuse
         for one in self.reviews if call.references else ():
             if name in one.interrupt_on:
                 handler = partial(review.reviewed_sync if sync else review.reviewed, one, handler)
-        return Executor(request, handler)
+        return Executor(request.tool_call, partial(_handle, handler, request))
 
 
 class ToolweaveMiddleware(_Ordering):
@@ -137,10 +140,7 @@ class ToolweaveMiddleware(_Ordering):
         self._check_installed()
         return handler(self.lesson.teach(request))
 
-    async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        """`wrap_model_call`, for an event loop."""
-        self._check_installed()
-        return await handler(self.lesson.teach(request))
+    awrap_model_call = wrap_model_call
 
 
 def create_agent(
@@ -186,6 +186,10 @@ def create_agent(
         chain.append(one)
     chain.append(LessonMiddleware(ours.lesson))
     return agents.create_agent(model, tools, middleware=chain, **options)
+
+
+def _handle(handler: Handler, request: ToolCallRequest, call: ToolCall) -> Any:
+    return handler(request if call is request.tool_call else request.override(tool_call=call))
 
 
 def _refuse_sync(request: ToolCallRequest) -> ToolMessage:

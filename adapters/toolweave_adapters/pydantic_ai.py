@@ -11,15 +11,17 @@ from toolweave import Orchestrator
 from ._common.declare import Declare
 from ._common.extras import needs_extra
 from ._frameworks import DeclaredTool, Toolbox
+from ._frameworks.untrusted import holds_untrusted
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import RunContext, ToolDefinition
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
+    from pydantic_ai.messages import InstructionPart, ModelMessage, ModelResponse, ToolCallPart
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
+    from ._frameworks.pydantic_ai.history import history_of
     from ._frameworks.pydantic_ai.script import script_tool
     from ._frameworks.pydantic_ai.step import Step
     from ._frameworks.pydantic_ai.tools import Functions, learn
@@ -69,6 +71,7 @@ class Toolweave(AbstractCapability[Any]):
         # Each run's own.
         self._tools: dict[str, DeclaredTool] = {}
         self._step: Step | None = None
+        self._untrusted = False
 
     def get_ordering(self) -> CapabilityOrdering:
         """Outermost: other capabilities are to see resolved arguments, and keep no call from us."""
@@ -82,7 +85,7 @@ class Toolweave(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "Toolweave":
         """A copy with a state of its own."""
         own = copy(self)
-        own._tools, own._step = {}, None
+        own._tools, own._step, own._untrusted = {}, None, False
         return own
 
     async def prepare_tools(
@@ -166,11 +169,20 @@ class Toolweave(AbstractCapability[Any]):
 
     def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> Step | None:
         """None for a call that the model did not make, such as one from a tool's own code."""
-        for message in reversed(ctx.messages):
-            if isinstance(message, ModelResponse):
-                if self._step is None or self._step.response is not message:
-                    self._step = Step(self.toolbox, self._tools, message)
-                return self._step if self._step.owns(call) else None
+        step, messages = self._step, ctx.messages
+        if step is None or not messages or messages[-1] is not step.response:
+            step = self._latest_step(messages)
+        return step if step is not None and step.owns(call) else None
+
+    def _latest_step(self, messages: list[ModelMessage]) -> Step | None:
+        for count in range(len(messages), 0, -1):
+            if isinstance(response := messages[count - 1], ModelResponse):
+                if self._step is None or self._step.response is not response:
+                    # Kept for the run, since a history processor may put a summary in its place.
+                    history = history_of(messages[:count])
+                    self._untrusted = self._untrusted or holds_untrusted(history, self._tools)
+                    self._step = Step(self.toolbox, self._tools, response, self._untrusted)
+                return self._step
         return None
 
 

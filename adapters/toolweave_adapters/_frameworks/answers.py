@@ -6,7 +6,7 @@ from toolweave import Error, Result, Submission
 from toolweave.lowlevel import Engine
 
 from .._common.render import render
-from .calls import Answer, Reply, TurnCall
+from .calls import Answer, TurnCall
 
 _HELD = Error(
     "skipped",
@@ -31,11 +31,11 @@ def is_skip(output: Any) -> bool:
     return isinstance(output, str) and output.startswith(_SKIPPED)
 
 
-def is_final(call: TurnCall, reply: Reply, settings: Engine) -> bool:
-    """Whether the batch is sure to leave this reply as it is, so that nobody need wait for it."""
-    options = call.tool.options
-    may_change = settings.middleware or options.get("failed") or options.get("untrusted")
-    return reply.ok and not (may_change or call.references or call.edited)
+def is_final(call: TurnCall, settings: Engine) -> bool:
+    """Whether the batch is sure to leave the call's reply as it is, so nobody need wait for it."""
+    if settings.middleware or call.references or call.edited or call.tool.untrusted:
+        return False
+    return call.reply is not None and call.reply.ok and not call.tool.options.get("failed")
 
 
 def answer_for(call: TurnCall, submission: Submission, *, halted: bool) -> Answer:

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, Token, copy_context
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from toolweave import Context, ToolError
 from toolweave.lowlevel import AnyTool, Paused
 
 from .calls import Execute, Reply, Status, TurnCall
-from .handover import Handover
+from .declared import DeclaredTool
+from .handover import Handover, Variables
 from .permissions import ONE_BY_ONE
 from .values import json_form
 
@@ -40,11 +41,14 @@ class Attempts:
         self._calls, self._in_place, self._watched = calls, in_place, watched
         self._is_halted = is_halted
 
-    def enter(self) -> Token["Attempts"]:
-        """Make these the attempts of a batch that is opened before the token is reset."""
-        token = _CURRENT.set(self)
+    def __enter__(self) -> None:
+        """Make these the attempts of a batch that is opened in this block."""
         self._at_opening = copy_context()
-        return token
+        self._token = _CURRENT.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
+        del self._token
 
     async def make(self, context: Context, arguments: dict[str, Any]) -> Any:
         """Make one attempt in an event loop. Gives its value, or raises its failure."""
@@ -55,9 +59,7 @@ class Attempts:
             return self._conclude(call, item, Reply(deferred=True))
         # Items and hedged reads make several attempts at once, which one task cannot do.
         if self._in_place and not item and not call.tool.options.get("hedge"):
-            base = self._at_opening
-            ours = [(k, v) for k, v in copy_context().items() if base.get(k, _UNSET) is not v]
-            call.handover = handover = Handover(resolved, ours)
+            call.handover = handover = Handover(resolved, self._set_by_batch())
             call.wake()
             return self._value(call, item, await handover.outcome())
         self._begin(call)
@@ -86,17 +88,28 @@ class Attempts:
         return self._conclude(call, item, reply)
 
     def _begin(self, call: TurnCall) -> None:
+        # In this order, since a turn that halts cancels the calls that have not started.
+        had_started, call.started = call.started, True
         if self._is_halted():
+            call.started = had_started
             raise ToolError(NOT_RUN)
-        call.started = True
         if call.reply is not None and not call.reply.fatal:
             call.reply = None
 
+    def _set_by_batch(self) -> Variables:
+        """The context variables that the batch and its middleware have set for this attempt."""
+        before = self._at_opening.get
+        return [
+            (variable, value)
+            for variable, value in copy_context().items()
+            if before(variable, self) is not value and value is not self
+        ]
+
     def _executor(self, call: TurnCall) -> Execute:
         """Take on the framework's context variables, but for those that the batch has set."""
-        assert call.execute is not None and call.variables is not None
+        assert call.execute is not None
         base = self._at_opening
-        for variable, value in call.variables.items():
+        for variable, value in call.variables.items() if call.variables else ():
             before = base.get(variable, _UNSET)
             if before is not value and variable is not _CURRENT and variable.get(_UNSET) is before:
                 variable.set(value)
@@ -125,17 +138,21 @@ class Attempts:
         return value
 
 
-def stand_ins(calls: Sequence[TurnCall], *, sync: bool) -> tuple[AnyTool, ...]:
+def stand_ins(
+    calls: Sequence[TurnCall], needs_thread: Callable[[TurnCall], bool] | None = None
+) -> tuple[AnyTool, ...]:
     """The batch's tools for these calls.
 
-    A sync tool runs in a thread of the batch's if the batch may have to leave it behind, or may
-    make several attempts at once. Otherwise the framework's own thread will do.
+    Args:
+        needs_thread: Whether a sync call is to run in one of the batch's threads.
     """
-    tools = {call.tool.name: call.tool.stand_in(_run) for call in calls}
-    for call in calls if sync else ():
-        if call.references or call.tool.options.get("timeout") or call.tool.options.get("hedge"):
-            tools[call.tool.name] = call.tool.stand_in(_run_sync)
-    return tuple(tools.values())
+    functions: dict[DeclaredTool, Callable[..., Any]] = {}
+    for call in calls:
+        if needs_thread is not None and needs_thread(call):
+            functions[call.tool] = _run_sync
+        elif call.tool not in functions:
+            functions[call.tool] = _run
+    return tuple({tool.name: tool.stand_in(fn) for tool, fn in functions.items()}.values())
 
 
 async def _run(_toolweave: Context, **arguments: Any) -> Any:

@@ -17,8 +17,6 @@ from .handover import Handover, Reply
 
 __all__ = ["Answer", "Execute", "Reply", "Status", "TurnCall", "link", "references_in"]
 
-_SETTLING = threading.Lock()
-
 
 @dataclass(slots=True)
 class Answer:
@@ -35,15 +33,12 @@ class Answer:
     ok: bool
     held: bool = False
 
-    @property
-    def raised(self) -> BaseException | None:
-        """What the framework raised, and is to raise again."""
-        return self.reply.raised if self.reply is not None and self.text is None else None
-
-    @property
-    def output(self) -> Any:
-        """What the framework gave."""
-        return None if self.reply is None else self.reply.output
+    def own_output(self) -> Any:
+        """With no `text`: give what the framework gave, or raise again what it raised."""
+        assert self.reply is not None
+        if self.reply.raised is not None:
+            raise self.reply.raised
+        return self.reply.output
 
 
 Execute = Callable[[dict[str, Any] | None, bool], Any]
@@ -111,16 +106,10 @@ class TurnCall:
     def __init__(self, call: Call, position: int, tool: DeclaredTool, references: bool) -> None:
         self.call, self.position, self.tool = call, position, tool
         self.written, self.given = _read(call.arguments)
-        self.references = _references(self.given, tool) if references else {}
+        text = call.arguments
+        may = references and (not isinstance(text, str) or may_refer(text))
+        self.references = _references(self.given, tool) if may else {}
         self.waiters: list[asyncio.Future[None] | LockType] = []
-
-    def settle(self, status: Status, value: Any = None) -> bool:
-        """Note what the framework says, unless it has said something. Safe from any thread."""
-        with _SETTLING:
-            if self.status is not None:
-                return False
-            self.value, self.status = value, status
-        return True
 
     def changed_sync(self) -> LockType:
         """A lock that is held until the next `wake`."""
@@ -153,12 +142,15 @@ class TurnCall:
         call, tool = self.call, self.tool
         if self.given is None:
             return Call(call.id, tool.name, call.arguments if guarded else None)
+        is_text = isinstance(call.arguments, str)  # which saves the batch making it again
+        if not tool.defaults and not tool.key_types and call.name == tool.name:
+            return call if is_text and self.given else Call(call.id, tool.name, self.given)
         arguments = tool.defaults | self.given
         for name in () if guarded else tool.unfit_for_keys(arguments):
             if name not in self.references:
                 del arguments[name]
-        if isinstance(call.arguments, str) and arguments and arguments.keys() == self.given.keys():
-            return Call(call.id, tool.name, call.arguments)  # text saves the batch making it again
+        if is_text and arguments and arguments.keys() == self.given.keys():
+            return Call(call.id, tool.name, call.arguments)
         return Call(call.id, tool.name, arguments)
 
     def resolve(self, arguments: Mapping[str, Any]) -> dict[str, Any] | None:

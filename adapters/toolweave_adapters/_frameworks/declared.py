@@ -27,6 +27,8 @@ class DeclaredTool:
         options: What was declared, as options of `tool()`.
         reviewed: The framework has a rule on approving its calls, so they keep their place among
             all the writes of a turn.
+        untrusted: Its values are untrusted.
+        key_types: The JSON types of the parameters that its keys name, and that take no text.
     """
 
     def __init__(
@@ -34,16 +36,17 @@ class DeclaredTool:
     ) -> None:
         self.name = re.sub(r"[\s<>]", "_", name) or "_"
         self.schema, self.options, self.reviewed = schema, options, reviewed
+        self.untrusted = bool(options.get("untrusted"))
         self._properties: Mapping[str, Any] = schema.get("properties") or {}
         self._stand_ins: dict[Callable[..., Any], AnyTool] = {}
-        self._key_types: dict[str, Any] = {}
+        self.key_types: dict[str, Any] = {}
         plain = self._make(_never_called)
         self.verbatim, self.marks = plain.verbatim, plain.marks
         self.declares_write = plain.declared and not plain.read_only
         # A framework takes "07" for 7, and a list may come as JSON text. Neither would be the key.
         for key in plain.declaration.names:
             if (types := _types(self._properties[key], schema)) <= _NOT_TEXT:
-                self._key_types[key] = {"type": sorted(types)}
+                self.key_types[key] = {"type": sorted(types)}
         self.defaults = {
             key: own["default"]
             for key, own in self._properties.items()
@@ -60,7 +63,7 @@ class DeclaredTool:
         # Nothing refers to this definition. It keeps the tool's secrets out of records.
         secrets = {"properties": {key: {"writeOnly": True} for key in secret_keys(self.schema)}}
         schema = {
-            "properties": {name: self._key_types.get(name, {}) for name in self._properties},
+            "properties": {name: self.key_types.get(name, {}) for name in self._properties},
             "additionalProperties": True,
             "$defs": {"_": secrets},
         }
@@ -80,7 +83,7 @@ class DeclaredTool:
     def unfit_for_keys(self, arguments: Mapping[str, Any]) -> list[str]:
         """The parameters that a key names, and whose values are not of their type."""
         unfit = []
-        for name, schema in self._key_types.items():
+        for name, schema in self.key_types.items():
             if name in arguments:
                 try:
                     conform(arguments[name], schema, schema)

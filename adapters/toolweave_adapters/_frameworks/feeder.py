@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from toolweave import Call, Error, Submission
-from toolweave.lowlevel import DrivenBatch, Supplied
+from toolweave.lowlevel import DrivenBatch, Engine, Supplied
 
 from .answers import HALTED, answer_for
 from .attempts import NOT_RUN
@@ -34,58 +34,64 @@ class Feeder:
     """Submits `calls` to `batch` as they are settled, and gives each its answer.
 
     Args:
-        has_policy: A policy will judge the arguments.
+        settings: The orchestrator's.
         on_answer: Called with each call that has got its answer, or will never get one.
+
+    Attributes:
+        unanswered: How many calls have no answer yet.
     """
 
     halted = False
     _next_look: asyncio.Handle | None = None
-    # How many calls, from the first on, are settled and are submitted; and how many are answered.
-    _settled = _submitted = _answered = 0
+    # How many calls, from the first on, are settled and are submitted.
+    _settled = _submitted = 0
 
     def __init__(
         self,
         batch: DrivenBatch,
         calls: Sequence[TurnCall],
-        has_policy: bool,
+        settings: Engine,
         on_answer: Callable[[TurnCall], None],
     ) -> None:
-        self._batch, self._calls = batch, calls
-        self._has_policy, self._on_answer = has_policy, on_answer
-        self._loop = asyncio.get_running_loop()
-
-    @property
-    def is_done(self) -> bool:
-        """Whether every call has its answer."""
-        return self._answered == len(self._calls)
+        self.batch, self._calls = batch, calls
+        self._has_policy, self._on_answer = settings.policy is not None, on_answer
+        self.unanswered = len(calls)
 
     def advance(self) -> None:
         """Submit the calls now if all are settled, or else once this tick's have come."""
-        calls = self._calls
-        if self.halted or self._submitted == len(calls):
+        calls, settled = self._calls, self._settled
+        count = len(calls)
+        while settled < count and calls[settled].status is not None:
+            settled += 1
+        self._settled = settled
+        if self.halted or self._submitted == count:
             return
-        while self._settled < len(calls) and calls[self._settled].status is not None:
-            self._settled += 1
-        if self._settled == len(calls):
-            self._submit()
+        if settled == count:
+            self._submit_up_to(count)
         elif type(self._next_look) is not asyncio.Handle:  # none, or the timer for `_give_up`
-            self._look_again(self._loop.call_soon(self._submit))
+            self._look_again(asyncio.get_running_loop().call_soon(self._submit_settled))
 
     def _look_again(self, handle: asyncio.Handle | None) -> None:
         if self._next_look is not None:
             self._next_look.cancel()
         self._next_look = handle
 
-    def _submit(self) -> None:
-        start, needed = self._submitted, 0
-        for call in self._calls[start : self._settled]:
+    def _submit_settled(self) -> None:
+        last, needed = self._submitted, 0
+        for call in self._calls[last : self._settled]:
             needed = max(needed, call.last_named)  # it must be planned with a later one it names
             if call.position >= needed:
-                self._submitted = call.position
-        is_all = self._submitted == len(self._calls)
-        self._look_again(None if is_all else self._loop.call_later(ARRIVAL_TIMEOUT, self._give_up))
-        if ready := self._calls[start : self._submitted]:
-            submissions = self._batch.submit_all(map(self._for_batch, ready))
+                last = call.position
+        self._submit_up_to(last)
+
+    def _submit_up_to(self, last: int) -> None:
+        ready, self._submitted = self._calls[self._submitted : last], last
+        if last < len(self._calls):
+            self._look_again(asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT, self._give_up))
+        elif self._next_look is not None:
+            self._look_again(None)
+        if ready:
+            submissions = self.batch.submit_all(map(self._for_batch, ready))
             for call, submission in zip(ready, submissions, strict=True):
                 submission.on_done(partial(self._take_result, call, submission))
 
@@ -104,20 +110,21 @@ class Feeder:
 
     def _give_up(self) -> None:
         """Nothing has happened for a long time. Other code may keep a call from us for good."""
-        if self._answered == self._submitted:
+        if self.unanswered == len(self._calls) - self._submitted:
             # Frameworks offer calls in order, so those after the last may only be queued.
             offered = [call.position for call in self._calls if call.status is Status.OFFERED]
             passed = [one for one in self._calls[: max(offered, default=0)] if one.status is None]
             for call in passed or self._calls:
-                call.settle(Status.FAILED)
+                call.status = call.status or Status.FAILED
             self.advance()
 
     def _take_result(self, call: TurnCall, submission: Submission) -> None:
         call.answer = answer_for(call, submission, halted=self.halted)
         call.handover = None
-        self._answered += 1
+        self.unanswered -= 1
         self._on_answer(call)
-        self.advance()  # which starts the wait for the others afresh
+        if self._submitted < len(self._calls):
+            self.advance()  # which starts the wait for the others afresh
 
     def halt(self) -> None:
         """Answer the calls that have not started, without starting them."""
@@ -129,7 +136,7 @@ class Feeder:
         for call in reversed(self._calls):
             if call.position > self._submitted:
                 call.answer = HALTED
-                self._answered += 1
+                self.unanswered -= 1
                 self._on_answer(call)
             elif not call.started:
                 self.cancel(call)
@@ -139,4 +146,4 @@ class Feeder:
         if call.handover is not None and call.handover.drop(NOT_RUN):
             return
         if call.answer is None and call.position <= self._submitted:
-            self._batch.cancel(call.position)
+            self.batch.cancel(call.position)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from toolweave import Decision, Request, Ruling
-from toolweave.lowlevel import Engine, Paused, ask, consult, read_only_arguments
+from toolweave.lowlevel import Paused, ask, consult, read_only_arguments
 
 from .calls import Status, TurnCall
+from .toolbox import Toolbox
 
 ONE_BY_ONE = "Write one call for each element instead of [each]."
 _FRAMEWORK_DECIDES = "The application decides on it."
@@ -20,8 +21,8 @@ _FRAMEWORK_DECIDES = "The application decides on it."
 class Permissions:
     """The two hooks for the batch of these calls."""
 
-    def __init__(self, settings: Engine, calls: Sequence[TurnCall]) -> None:
-        self._settings, self._calls = settings, calls
+    def __init__(self, toolbox: Toolbox, calls: Sequence[TurnCall]) -> None:
+        self._toolbox, self._settings, self._calls = toolbox, toolbox.settings, calls
 
     @property
     def needs_policy(self) -> bool:
@@ -51,6 +52,8 @@ class Permissions:
             raise Paused
         if call.approved or request.reason == _FRAMEWORK_DECIDES:
             return Decision(True)
+        if self._settings.approve is None:
+            self._toolbox.mention_denied(call.tool.name)
         decision = await ask(self._settings.approve or nobody, _typed(call, request))
         call.edited = call.edited or (decision.approved and decision.arguments is not None)
         return decision

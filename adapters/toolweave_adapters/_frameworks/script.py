@@ -9,8 +9,15 @@ from toolweave.lowlevel import derive, engine_of, listing
 from .._common.render import render
 from .permissions import nobody
 
-OPTIONS: ToolOptions = {"marks": {"code": Verbatim}, "read_only": lambda: False}
-"""How a drop-in orders a script: as a write of anything, whose failure skips later writes."""
+OPTIONS: ToolOptions = {
+    "marks": {"code": Verbatim},
+    "read_only": lambda: False,
+    "confirm_untrusted": False,
+}
+"""How a drop-in orders a script: as a write of anything, whose failure skips later writes.
+
+After untrusted content it is the script's own writes that ask, each with its arguments.
+"""
 
 
 class ScriptRunner:

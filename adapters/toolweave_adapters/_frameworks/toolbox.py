@@ -19,6 +19,8 @@ _EFFECTS = ("reads", "writes", "read_only")
 # Plain `logging`, which prints a warning even where the application has set up no handler.
 _LOG = logging.getLogger("toolweave.frameworks")
 
+UNLIMITED_THREADS = 1 << 20
+
 
 class DropInOptions(TypedDict, total=False):
     """The options that every drop-in takes.
@@ -39,7 +41,7 @@ class DropInOptions(TypedDict, total=False):
 
 @cache
 def _default_orchestrator() -> Orchestrator:
-    return Orchestrator()
+    return Orchestrator(threads=UNLIMITED_THREADS)  # the framework has a cap of its own
 
 
 class Toolbox:
@@ -48,6 +50,7 @@ class Toolbox:
     Attributes:
         shares_default: The application gave no orchestrator, so nothing watches values.
         settings: The orchestrator's policy, approver and the rest.
+        tools: By the framework's name, the tool last learnt under it.
         orchestrator_of: Gives one of a turn's tools, which shares all else with `orchestrator`.
     """
 
@@ -69,7 +72,8 @@ class Toolbox:
         self.settings = engine_of(self.orchestrator)
         self.orchestrator_of: Callable[[tuple[AnyTool, ...]], Orchestrator]
         self.orchestrator_of = lru_cache(maxsize=64)(self.orchestrator.with_tools)
-        self._tools: dict[str, tuple[object, DeclaredTool]] = {}
+        self.tools: dict[str, DeclaredTool] = {}
+        self._made_from: dict[str, object] = {}
         self._mentioned: set[str] = set()
 
     def check(self, names: Collection[str], *, complete: bool = True) -> None:
@@ -107,6 +111,7 @@ class Toolbox:
         schema: Mapping[str, Any],
         *,
         reviewed: bool = False,
+        always_reviewed: bool = False,
         read_only: bool = False,
         function: Any = None,
         model: Any = None,
@@ -116,24 +121,27 @@ class Toolbox:
 
         Args:
             reviewed: The framework has a rule on approving its calls.
+            always_reviewed: That rule puts every call to a person, unseen by the turn.
             read_only: The framework has it annotated as changing nothing.
             function, model: What the schema was made from, which may have marks and options.
             read_value: Gives `failed=` the tool's value, from the form that the framework keeps.
         """
-        identity = schema, reviewed, read_only
-        if (known := self._tools.get(name)) is not None and known[0] == identity:
-            return known[1]
+        identity = schema, reviewed, always_reviewed, read_only
+        if self._made_from.get(name) == identity:
+            return self.tools[name]
         own: Any = options_of(function)
         own = {key: own[key] for key in own if key not in _THE_FRAMEWORKS}
         options = layered(own, options_for([name], self.entries_for(name))[name])
         if read_only and not _has_effects(options) and self._heeds_annotations():
             options = layered({"read_only": True, "retries": 0}, options)
+        if always_reviewed:
+            options.setdefault("confirm_untrusted", False)  # or a person would be asked twice
         if hints := marked_hints(model or function, schema.get("properties") or {}):
             options["marks"] = {**hints, **options.get("marks", {})}
         if read_value is not None and callable(failed := options.get("failed")):
             options["failed"] = lambda value: failed(read_value(value))
         declared = DeclaredTool(name, schema, options, reviewed)
-        self._tools[name] = identity, declared
+        self.tools[name], self._made_from[name] = declared, identity
         return declared
 
     def _heeds_annotations(self) -> bool:
@@ -160,6 +168,17 @@ class Toolbox:
                 names[0],
             )
 
+    def mention_denied(self, name: str) -> None:
+        """Log that a call was denied for want of an approver, once for each tool."""
+        if self._not_mentioned([f"denied {name}"]):
+            _LOG.warning(
+                "toolweave denied a call to %r, since it needs approval and nobody could give it. "
+                "Pass orchestrator=Orchestrator(approve=...). If that was for untrusted content "
+                "in the conversation, you can instead declare the tool {'read_only': True} or "
+                "{'confirm_untrusted': False}, where that is so.",
+                name,
+            )
+
     def _not_mentioned(self, names: Iterable[str]) -> list[str]:
         new = sorted(set(names) - self._mentioned)
         self._mentioned.update(new)
@@ -167,8 +186,7 @@ class Toolbox:
 
     def find(self, name: str) -> DeclaredTool | None:
         """The tool last learnt under this name."""
-        known = self._tools.get(name)
-        return None if known is None else known[1]
+        return self.tools.get(name)
 
 
 @lru_cache(maxsize=256)

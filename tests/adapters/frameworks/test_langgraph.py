@@ -8,7 +8,7 @@ from typing import Annotated
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import InjectedToolCallId, StructuredTool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph import prebuilt
 from langgraph.checkpoint.memory import InMemorySaver
@@ -24,6 +24,7 @@ from mcp.types import ToolAnnotations
 import toolweave
 from support.frameworks import ai_message
 from toolweave import Orchestrator
+from toolweave_adapters._frameworks.langchain.node import check_methods
 from toolweave_adapters.langgraph import ToolNode
 
 CONFIG = {"configurable": {"thread_id": "t"}}
@@ -38,13 +39,6 @@ def graph_of(node, saver=None):
     builder = StateGraph(State).add_node("tools", node).add_edge(START, "tools")
     builder.add_node("elsewhere", lambda state: {"seen": ["elsewhere"]})
     return builder.compile(checkpointer=saver, store=InMemoryStore())
-
-
-@pytest.fixture(params=["sync", "async"])
-def invoke(request):
-    if request.param == "sync":
-        return lambda graph, *args, **options: graph.invoke(*args, **options)
-    return lambda graph, *args, **options: asyncio.run(graph.ainvoke(*args, **options))
 
 
 @pytest.fixture(params=["plain", "saved"])
@@ -309,3 +303,55 @@ def test_an_annotation_permits_nothing(run):
 
 def test_without_references_the_definitions_are_langchains():
     assert ToolNode([whoami], references=False).definitions() == [convert_to_openai_tool(whoami)]
+
+
+def test_a_langgraph_whose_node_has_other_methods_is_refused():
+    class Renamed(prebuilt.ToolNode):
+        async def _arun_one(self, request): ...
+
+    check_methods(prebuilt.ToolNode)
+    with pytest.raises(ImportError, match=r"ToolNode\._arun_one has changed"):
+        check_methods(Renamed)
+
+
+def test_a_tool_with_two_functions_runs_the_one_that_langgraph_would(invoke):
+    async def in_task() -> str:
+        return "async"
+
+    both = StructuredTool.from_function(lambda: "sync", in_task, "both", "Says which.")
+    given = [ai_message([("both", {})] * 2)]
+    ours, theirs = (
+        invoke(k([both]), given, runtime=Runtime()) for k in (ToolNode, prebuilt.ToolNode)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("cap", [1, 3])
+def test_sync_calls_keep_to_max_concurrency(cap):
+    together, running, most = threading.Barrier(cap), [], []
+
+    @tool
+    def work(n: int) -> int:
+        """Wait for the others."""
+        running.append(n)
+        together.wait(5)
+        most.append(len(running))
+        together.wait(5)
+        running.remove(n)
+        return n
+
+    node = ToolNode([work], declare={"work": {"reads": []}})
+    given = [ai_message([("work", {"n": n}) for n in range(9)])]
+    messages = node.invoke(given, {"max_concurrency": cap}, runtime=Runtime())
+    assert ([one.content for one in messages], max(most)) == ([*"012345678"], cap)
+
+
+def test_a_sync_tool_can_run_an_event_loop_and_another_node(invoke):
+    @tool
+    def outer(text: str) -> str:
+        """Delegate."""
+        given = [ai_message([("echo", {"text": asyncio.run(asyncio.sleep(0, text))})])]
+        return ToolNode([echo]).invoke(given, runtime=Runtime())[0].content
+
+    given = [ai_message([("outer", {"text": text}) for text in "ab"])]
+    assert [one.content for one in invoke(ToolNode([outer]), given, runtime=Runtime())] == [*"ab"]

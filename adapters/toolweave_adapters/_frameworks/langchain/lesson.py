@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, TracePolicy, omit_payload
 from langchain_core.messages import SystemMessage
 from langchain_core.tools import BaseTool
 
@@ -15,14 +15,14 @@ class Lesson:
     """Learns the tools of each model request, and rewrites the request.
 
     Attributes:
-        reviewed: The names of the tools that a person may be asked about.
+        reviews: The rules for putting calls to a person, by the tool's name.
         in_description: Say it in a tool's description too, as later middleware may replace the
             prompt.
     """
 
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
-        self.reviewed: set[str] = set()
+        self.reviews: dict[str, Any] = {}
         self.in_description = False
         self._shown: dict[str, tuple[BaseTool, BaseTool]] = {}
 
@@ -42,7 +42,7 @@ class Lesson:
     def _show(self, tool: BaseTool) -> BaseTool:
         known = self._shown.get(tool.name)
         if known is None or known[0] is not tool:
-            declared = learn(self._toolbox, tool, reviewed=tool.name in self.reviewed)
+            declared = learn(self._toolbox, tool, self.reviews.get(tool.name))
             function = definition(self._toolbox, tool, declared).get("function")
             shown = tool
             if function and self._toolbox.references:
@@ -68,7 +68,18 @@ class Lesson:
         return request.override(tools=tools, system_message=system)
 
 
-class LessonMiddleware(AgentMiddleware[Any, Any, Any]):
+class LightMiddleware(AgentMiddleware[Any, Any, Any]):
+    """The base of our middleware, whose async hooks are plain functions that give an awaitable.
+
+    LangChain wraps every hook for LangSmith, even with tracing off. Around an `async def`, that
+    wrapper starts a task and hands over to a thread twice, which costs more than all that we do.
+    """
+
+    # A hook's span would show only a copy of the request, and an awaitable.
+    trace_policy = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
+
+
+class LessonMiddleware(LightMiddleware):
     """Gives the lesson from the end of the list, where it sees the request as it is sent."""
 
     def __init__(self, lesson: Lesson) -> None:
@@ -77,5 +88,4 @@ class LessonMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         return handler(self._lesson.teach(request))
 
-    async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return await handler(self._lesson.teach(request))
+    awrap_model_call = wrap_model_call

@@ -1,11 +1,11 @@
 """LangChain's calls and messages, as a turn takes and gives them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from langchain_core.messages import ToolCall, ToolMessage, convert_to_messages
-from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
+from langchain_core.messages import BaseMessage, ToolCall, ToolMessage, convert_to_messages
+from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
@@ -13,8 +13,8 @@ from toolweave import Call
 from toolweave.lowlevel import loads
 
 from ..calls import Answer, Reply, Status, TurnCall
-from ..toolbox import Toolbox
 from ..turn import Turn
+from ..untrusted import FETCHED, FETCHED_BY_PROVIDER, Entry
 
 Handler = Callable[[ToolCallRequest], Any]
 
@@ -22,57 +22,76 @@ _UNTRUSTED = '{"ok":true,"untrusted":'
 _NO_EACH = "It ran, but its change to the graph was dropped. Write one call for each element."
 
 
-def turn_of(toolbox: Toolbox, calls: Iterable[ToolCall], deps: Any) -> Turn:
-    """The turn of a message's calls."""
-    return Turn(toolbox, [Call(one["id"] or "", one["name"], one["args"]) for one in calls], deps)
+def calls_of(calls: Iterable[ToolCall]) -> list[Call]:
+    """A message's calls, as a turn takes them."""
+    return [Call(one["id"] or "", one["name"], one["args"]) for one in calls]
+
+
+def history_of(messages: Iterable[Any]) -> Iterator[Entry]:
+    """The messages, as far as they may hold untrusted content."""
+    for message in messages:
+        if isinstance(message, dict):  # a state without `add_messages` keeps them as given
+            yield message.get("name"), message.get("content")
+        elif isinstance(message, BaseMessage):
+            content = message.content
+            yield message.name if message.type == "tool" else None, content
+            if isinstance(content, list) and any(map(_is_fetched, content)):
+                yield FETCHED
+
+
+def _is_fetched(block: Any) -> bool:
+    """In the provider's own form, or in LangChain's standard one."""
+    if not isinstance(block, dict):
+        return False
+    if block.get("type") == "server_tool_call":
+        return block.get("name") in ("web_search", "web_fetch", "remote_mcp")
+    return block.get("type") in FETCHED_BY_PROVIDER
 
 
 class Executor:
     """Has LangGraph run one call.
 
     Args:
-        handled: LangGraph will turn an exception from `handler` into a message, and go on.
+        written: The call as the model wrote it.
+        handler: Runs the call that it is given.
     """
 
-    def __init__(self, request: ToolCallRequest, handler: Handler, handled: bool = False) -> None:
-        self._request, self._handler, self._handled = request, handler, handled
+    __slots__ = ("_handler", "_written")
+
+    def __init__(self, written: ToolCall, handler: Callable[[ToolCall], Any]) -> None:
+        self._written, self._handler = written, handler
 
     async def run(self, resolved: dict[str, Any] | None, item: bool) -> Reply:
         """The `Execute` of an async handler."""
+        call = self._written
         try:
-            output = await self._handler(self._with(resolved))
+            output = await self._handler(call if resolved is None else {**call, "args": resolved})
         except Exception as error:
-            return self._raised(error)
+            return _raised(error)
         return self._reply(output, item)
 
     def run_sync(self, resolved: dict[str, Any] | None, item: bool) -> Reply:
         """The `Execute` of a sync handler."""
+        call = self._written
         try:
-            output = self._handler(self._with(resolved))
+            output = self._handler(call if resolved is None else {**call, "args": resolved})
         except Exception as error:
-            return self._raised(error)
+            return _raised(error)
         return self._reply(output, item)
-
-    def _with(self, resolved: dict[str, Any] | None) -> ToolCallRequest:
-        request = self._request
-        if resolved is None:
-            return request
-        return request.override(tool_call={**request.tool_call, "args": resolved})
-
-    def _raised(self, error: Exception) -> Reply:
-        if isinstance(error, GraphInterrupt) or is_invalid_resume(error):
-            return Reply(raised=error, paused=True)
-        if self._handled and not isinstance(error, GraphBubbleUp):
-            return Reply(failure=error, raised=error)
-        return Reply.ending_run(error)
 
     def _reply(self, output: Any, item: bool) -> Reply:
         if item and not isinstance(output, ToolMessage):
             return Reply(failure=_NO_EACH)
-        message = message_in(output, self._request.tool_call["id"])
+        message = message_in(output, self._written["id"])
         if message is not None and message.status == "error":
             return Reply(output, failure=message.text or "It failed.")
         return Reply(output, _value(message))
+
+
+def _raised(error: Exception) -> Reply:
+    if isinstance(error, GraphInterrupt) or is_invalid_resume(error):
+        return Reply(raised=error, paused=True)
+    return Reply.ending_run(error)
 
 
 def message_in(output: Any, call_id: str | None) -> ToolMessage | None:
@@ -113,13 +132,12 @@ def output_of(call: TurnCall, answer: Answer) -> Any:
     if answer.held:
         # An interrupt with nothing to ask leaves its task to be run again on resuming.
         raise GraphInterrupt(())
-    if answer.raised is not None:
-        raise answer.raised
     if answer.text is None:
-        return answer.output
+        return answer.own_output()
+    output = answer.reply and answer.reply.output
     status: Any = "success" if answer.ok else "error"
-    if message := message_in(answer.output, call.call.id):
+    if message := message_in(output, call.call.id):
         message.content, message.status = answer.text, status
-    return answer.output or ToolMessage(
+    return output or ToolMessage(
         answer.text, name=call.call.name, tool_call_id=call.call.id, status=status
     )

@@ -12,12 +12,13 @@ from ..declared import DeclaredTool
 from ..toolbox import Toolbox
 
 
-def learn(toolbox: Toolbox, tool: BaseTool, *, reviewed: bool = False) -> DeclaredTool:
-    """Show the toolbox a tool."""
+def learn(toolbox: Toolbox, tool: BaseTool, review: Any = None) -> DeclaredTool:
+    """Show the toolbox a tool, and the rule that `HumanInTheLoopMiddleware` has for it."""
     return toolbox.learn(
         tool.name,
         _parameters(tool),
-        reviewed=reviewed,
+        reviewed=review is not None,
+        always_reviewed=review is not None and review.get("when") is None,
         read_only=_is_annotated_read_only(tool.metadata or {}),
         function=getattr(tool, "coroutine", None) or getattr(tool, "func", None),
         model=tool.args_schema,

@@ -21,7 +21,7 @@ from agents.strict_schema import ensure_strict_json_schema
 from ..answers import is_skip
 from ..declared import DeclaredTool
 from ..toolbox import Toolbox
-from . import callbacks
+from . import callbacks, history
 from .intercept import StandsFor, Views, without_views
 from .run_view import CURRENT, TOOLBOX, RunView, toolbox_of
 from .steps import Offered, Step
@@ -114,8 +114,12 @@ class Weaving:
         return f"{prompt}\n\n{lesson}" if prompt else lesson
 
 
-async def _on_llm_start(own: Any, context: Any, agent: Any, *rest: Any, **named: Any) -> None:
-    await own(context, agent, *rest, **named)
+async def _on_llm_start(
+    own: Any, context: Any, agent: Any, system_prompt: str | None, input_items: list[Any]
+) -> None:
+    await own(context, agent, system_prompt, input_items)
+    if (toolbox := toolbox_of(agent)) is not None:
+        history.note_input(context, input_items, toolbox.tools)
     if (view := CURRENT.get()) is not None and view.is_of(agent):
         view.asking = True
 
@@ -126,6 +130,7 @@ async def _on_llm_end(own: Any, context: Any, agent: Any, response: ModelRespons
         view.may_have_skips = sum(one.type == "function_call" for one in response.output) > 1
     await own(context, agent, response)
     if (toolbox := toolbox_of(agent)) is not None and (tools := _OFFERED.get(context)):
+        history.note_output(context, response.output, toolbox.tools)
         Step(toolbox, tools, context, response)
 
 

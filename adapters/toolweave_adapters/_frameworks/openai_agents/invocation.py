@@ -24,7 +24,7 @@ from ..answers import refusal
 from ..calls import Reply, Status, TurnCall
 from ..feeder import ARRIVAL_TIMEOUT
 from ..handover import Handover
-from ..turn import Turn
+from ..task_turn import InPlaceTurn
 from ..values import snapshot
 from . import sdk
 from .intercept import without_views
@@ -62,7 +62,7 @@ class Invocation:
     _handover: Handover | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, turn: Turn, call: TurnCall, tool: FunctionTool | None) -> None:
+    def __init__(self, turn: InPlaceTurn, call: TurnCall, tool: FunctionTool | None) -> None:
         self._turn, self._call, self._tool = turn, call, tool
         self._verdicts: dict[int, ToolGuardrailFunctionOutput] = {}
 
@@ -127,10 +127,8 @@ class Invocation:
         attempt = partial(self._attempt, tool, context, arguments)
         timed = tool.timeout_seconds is not None
         answer = await self._turn.run(self._call, attempt, timed=timed)
-        if answer.raised is not None:
-            raise answer.raised
         if answer.text is None:
-            return answer.output
+            return answer.own_output()
         await sdk.excuse_from_output_schema(tool, context)
         return answer.text
 

@@ -11,16 +11,16 @@ from toolweave import Call
 
 from ..calls import Status, TurnCall
 from ..declared import DeclaredTool
+from ..task_turn import InPlaceTurn
 from ..toolbox import Toolbox
-from ..turn import Turn
-from . import sdk
+from . import history, sdk
 
 Offered = Mapping[str, tuple[FunctionTool, DeclaredTool]]
 """The function tools of one request to the model, by name."""
 
 _STEPS: weakref.WeakKeyDictionary[RunContextWrapper[Any], "Step"] = weakref.WeakKeyDictionary()
 _BY_ITEM: weakref.WeakValueDictionary[int, "Step"] = weakref.WeakValueDictionary()
-_RESUMED: dict[int, dict[int, Turn]] = {}
+_RESUMED: dict[int, dict[int, InPlaceTurn]] = {}
 
 
 class Step:
@@ -43,7 +43,9 @@ class Step:
         # Holding the items keeps their ids from being reused.
         self._items = items = [one for one in response.output if one.type == "function_call"]
         written = [Call(one.call_id, _name_of(one), one.arguments) for one in items]
-        self.turn = turn = Turn(toolbox, written, context.context, tools=declared, in_place=True)
+        self.turn = turn = InPlaceTurn(toolbox, written, context.context, tools=declared)
+        if context in history.DISTRUSTED:
+            turn.distrust()
         self.asked: set[str] = set()
         self._calls: dict[str, TurnCall] = {}
         self._seen: set[TurnCall] = set()
@@ -98,7 +100,7 @@ class Step:
         self._passed = max(self._passed, call.position)
 
 
-def resumed_call(toolbox: Toolbox, context: ToolContext[Any]) -> tuple[Turn, TurnCall]:
+def resumed_call(toolbox: Toolbox, context: ToolContext[Any]) -> tuple[InPlaceTurn, TurnCall]:
     """Place a call of a resumed run, which has no response to announce its calls.
 
     They form a turn in the order in which the SDK takes them up. One that comes too late for that
@@ -112,8 +114,8 @@ def resumed_call(toolbox: Toolbox, context: ToolContext[Any]) -> tuple[Turn, Tur
     turn = before = turns.get(id(context.agent))
     is_repeat = turn is not None and any(one.call.id == call.id for one in turn.calls)
     if turn is None or turn.started or is_repeat:
-        turn = turns[id(context.agent)] = Turn(
-            toolbox, (), context.context, references=False, in_place=True
+        turn = turns[id(context.agent)] = InPlaceTurn(
+            toolbox, (), context.context, references=False
         )
         turn.after = before if before is not None and (before.started or before.after) else None
     return turn, turn.add(call)

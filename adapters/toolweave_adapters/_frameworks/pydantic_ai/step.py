@@ -15,8 +15,8 @@ from toolweave import Call
 
 from ..calls import Answer, Reply, Status, TurnCall, references_in
 from ..declared import DeclaredTool
+from ..task_turn import InPlaceTurn
 from ..toolbox import Toolbox, unknown_tool
-from ..turn import Turn
 from ..values import snapshot
 
 _RUNNING: ContextVar["Step | None"] = ContextVar("toolweave_step", default=None)
@@ -38,15 +38,22 @@ class Step:
 
     pydantic-ai validates a group of them and then runs it: first those that need no approval, then
     those that were approved. Each group is a turn, in which the others stand as what they came to.
+
+    Args:
+        untrusted: The model wrote them after it had read untrusted content.
     """
 
     def __init__(
-        self, toolbox: Toolbox, tools: Mapping[str, DeclaredTool], response: ModelResponse
+        self,
+        toolbox: Toolbox,
+        tools: Mapping[str, DeclaredTool],
+        response: ModelResponse,
+        untrusted: bool,
     ) -> None:
-        self.response = response
+        self.response, self._untrusted = response, untrusted
         self._parts = {part.tool_call_id: part for part in response.tool_calls}
         self._toolbox, self._tools = toolbox, tools
-        self._turn: Turn | None = None
+        self._turn: InPlaceTurn | None = None
         self._calls: dict[str, TurnCall] = {}
         self._approved: dict[str, ToolCallPart] = {}
         self._group: dict[str, Status | None] = {}
@@ -123,25 +130,26 @@ class Step:
         output = snapshot(output)
         return Reply(output, output)
 
-    def _call(self, ctx: RunContext[Any], part: ToolCallPart) -> tuple[Turn, TurnCall]:
+    def _call(self, ctx: RunContext[Any], part: ToolCallPart) -> tuple[InPlaceTurn, TurnCall]:
         if self._turn is None or self._group:
             self._turn = self._next_turn(ctx)
         return self._turn, self._calls[part.tool_call_id]
 
-    def _next_turn(self, ctx: RunContext[Any]) -> Turn:
+    def _next_turn(self, ctx: RunContext[Any]) -> InPlaceTurn:
         assert ctx.tool_manager is not None
         parts = self._parts | self._approved
         written = [Call(id, part.tool_name, part.args) for id, part in parts.items()]
         # An approved call has had its references replaced by their values.
         references = not ctx.tool_call_approved
-        turn = Turn(
+        turn = InPlaceTurn(
             self._toolbox,
             written,
             ctx.deps,
             tools=self._tools,
             references=references,
-            in_place=True,
         )
+        if self._untrusted:
+            turn.distrust()
         earlier, self._calls = self._calls, dict(zip(self._parts, turn.calls, strict=True))
         group, self._group = self._group, {}
         for id, call in self._calls.items():
@@ -209,12 +217,10 @@ def _status_after(call: TurnCall) -> Status:
 
 
 def _output(answer: Answer) -> Any:
-    if answer.raised is not None:
-        raise answer.raised
     if answer.text is None:
-        return answer.output
+        return answer.own_output()
     if not answer.ok:
         raise raised.ToolFailed(answer.text)
-    if isinstance(answer.output, ToolReturn):
-        return replace(answer.output, return_value=answer.text)
+    if answer.reply is not None and isinstance(answer.reply.output, ToolReturn):
+        return replace(answer.reply.output, return_value=answer.text)
     return answer.text
