@@ -17,7 +17,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from adapters.frameworks.test_langgraph import CONFIG, contents, echo, invoke  # noqa: F401
+from adapters.frameworks.test_langgraph import CONFIG, contents, echo
 from support.frameworks import Chat
 from toolweave import Orchestrator
 from toolweave_adapters.langchain import ToolweaveMiddleware, create_agent
@@ -78,7 +78,7 @@ def test_other_middleware_sees_resolved_arguments_and_can_refuse(make, pay, log)
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])
-def test_a_reviews_rule_and_edit_apply_to_resolved_arguments(invoke, pay, log, mode):  # noqa: F811
+def test_a_reviews_rule_and_edit_apply_to_resolved_arguments(invoke, pay, log, mode):
     rule = {"allowed_decisions": ["edit"], "when": lambda r: r.tool_call["args"]["cents"] > 100}
     review = HumanInTheLoopMiddleware({"pay": rule}, interrupt_mode=mode)
     calls = [("echo", {"text": "5"})]
@@ -93,7 +93,7 @@ def test_a_reviews_rule_and_edit_apply_to_resolved_arguments(invoke, pay, log, m
     assert log == [5, 99]
 
 
-def test_an_agent_inside_a_graph_resumes_from_the_parents_checkpoints(make, invoke, pay, log):  # noqa: F811
+def test_an_agent_inside_a_graph_resumes_from_the_parents_checkpoints(make, invoke, pay, log):
     @tool
     def ask(about: str) -> str:
         """Ask."""
@@ -113,7 +113,7 @@ def test_an_agent_inside_a_graph_resumes_from_the_parents_checkpoints(make, invo
     assert log == [1, 2]
 
 
-def test_replaying_a_checkpoint_runs_its_calls_again(make, invoke, pay, log):  # noqa: F811
+def test_replaying_a_checkpoint_runs_its_calls_again(make, invoke, pay, log):
     calls = [("pay", {"cents": 1}), ("pay", {"cents": 2})]
     agent = make(Chat(calls=calls), [pay], checkpointer=InMemorySaver())
     invoke(agent, GO, CONFIG)
@@ -122,7 +122,7 @@ def test_replaying_a_checkpoint_runs_its_calls_again(make, invoke, pay, log):  #
     assert log == [1, 2, 1, 2]
 
 
-def test_a_call_skipped_before_its_task_starts_is_answered(make, invoke, pay):  # noqa: F811
+def test_a_call_skipped_before_its_task_starts_is_answered(make, invoke, pay):
     calls = [("pay", {"cents": "x"}), *[("pay", {"cents": "{{call:1}}"})] * 3]
     state = invoke(make(Chat(calls=calls), [pay]), GO, {"max_concurrency": 1})
     assert ["skipped" in text for text in contents(state)] == [False, True, True, True]
@@ -137,7 +137,7 @@ def test_structured_output_beside_calls_holds_nothing_up(make, pay, log):
     assert (state["structured_response"], log) == (Receipt(total=1), [1])
 
 
-def test_a_thread_id_needs_no_checkpointer(make, invoke, pay, log):  # noqa: F811
+def test_a_thread_id_needs_no_checkpointer(make, invoke, pay, log):
     invoke(make(Chat(calls=[("pay", {"cents": 1}), ("pay", {"cents": 2})]), [pay]), GO, CONFIG)
     assert log == [1, 2]
 
@@ -214,7 +214,7 @@ def test_without_references_the_request_is_unchanged_and_review_may_be_batched(p
 
 
 @pytest.mark.parametrize("cap", [None, 1])
-def test_a_run_that_failed_goes_on_without_repeating_a_call(make, invoke, log, cap):  # noqa: F811
+def test_a_run_that_failed_goes_on_without_repeating_a_call(make, invoke, log, cap):
     @tool
     def pay(cents: int) -> str:
         """Pay."""

@@ -8,7 +8,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 
-from adapters.frameworks.test_langgraph import CONFIG, contents, echo, graph_of, invoke  # noqa: F401
+from adapters.frameworks.test_langgraph import CONFIG, contents, echo, graph_of
 from support.frameworks import ai_message
 from toolweave_adapters.langgraph import ToolNode
 
@@ -29,7 +29,7 @@ def answers(state):
     return Command(resume={one.id: one.value.upper() for one in state["__interrupt__"]})
 
 
-def test_graphs_inside_tools_resume_where_they_stopped(invoke):  # noqa: F811
+def test_graphs_inside_tools_resume_where_they_stopped(invoke):
     log = []
     builder = StateGraph(dict).add_edge(START, "first").add_edge("first", "second")
     builder.add_node("first", lambda state: log.append(state["name"]) or state)
@@ -48,7 +48,7 @@ def test_graphs_inside_tools_resume_where_they_stopped(invoke):  # noqa: F811
     assert (contents(state), sorted(log)) == ([*"ABC"], [*"abc"])
 
 
-def test_a_task_in_a_tool_never_gets_another_calls_value(invoke):  # noqa: F811
+def test_a_task_in_a_tool_never_gets_another_calls_value(invoke):
     ran = []
 
     @task
@@ -89,7 +89,7 @@ def test_the_node_can_run_between_the_applications_own_interrupts(second):
     assert (heard, contents(state)) == (["BEFORE", "AFTER"], ["a", "TOOL"])
 
 
-def test_a_run_that_failed_goes_on_without_repeating_a_call(invoke):  # noqa: F811
+def test_a_run_that_failed_goes_on_without_repeating_a_call(invoke):
     log = []
 
     @tool
@@ -108,7 +108,7 @@ def test_a_run_that_failed_goes_on_without_repeating_a_call(invoke):  # noqa: F8
 
 
 @pytest.mark.parametrize("by_id", [False, True])
-def test_an_invalid_answer_can_be_given_again(invoke, by_id):  # noqa: F811
+def test_an_invalid_answer_can_be_given_again(invoke, by_id):
     @tool
     def count() -> int:
         """Ask for a number."""
@@ -122,7 +122,7 @@ def test_an_invalid_answer_can_be_given_again(invoke, by_id):  # noqa: F811
     assert contents(state) == ["a", "3"]
 
 
-def test_an_answer_is_not_taken_by_a_call_that_has_not_asked(invoke):  # noqa: F811
+def test_an_answer_is_not_taken_by_a_call_that_has_not_asked(invoke):
     graph = graph_of(ToolNode([ask]), InMemorySaver())
     invoke(graph, start(*[("ask", {"about": one}) for one in "abc"]), CONFIG)
     state = invoke(graph, Command(resume="yes"), CONFIG)
