@@ -13,16 +13,16 @@ The rules:
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
-from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict, shorten
+from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict, leaves, shorten
 
 from ._functions import Function
 from ._limits import Stopped
-from ._marks import Marks, gives_secrets
+from ._marks import Marks
 from ._steps import VALUE, Question, Reply
 
 LINE = "toolweave.script.line"
@@ -38,6 +38,7 @@ class Step:
         position: Its place among the script's calls, from 1, or 0 if it is not one of them.
         deferred: The script was given a future for it.
         early: Its submission was made for the scout.
+        literals: Those of its arguments that are written out in the script.
         awaited_by_scout: The scout has seen it unanswered, so its answer may show more reads.
     """
 
@@ -48,6 +49,7 @@ class Step:
     result: Result | None = None
     reply: Reply | None = None
     claims: Sequence[Claim] | None = None
+    literals: tuple[Any, ...] = ()
     position = 0
     deferred = False
     early = False
@@ -74,6 +76,7 @@ class Calls:
     unadopted: The early reads that it has not reached.
     on_done: Told of each step whose call has ended.
     drops: How many times early reads were dropped.
+    secrets: The texts and numbers in the sensitive values that the session has been given.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class Calls:
         batch: DrivenBatch,
         options: RunOptions,
         marks: Marks,
+        secrets: Iterable[str],
         durable: bool,
     ) -> None:
         self._orchestrator, self._batch, self._marks = orchestrator, batch, marks
@@ -95,6 +99,7 @@ class Calls:
         self.steps: list[Step] = []
         self.unadopted: dict[Step, None] = {}
         self.drops = 0
+        self.secrets = set(secrets)
         self._started_early = 0
         # For each question, the times that it was asked, followed by its early reads.
         self._by_key: dict[str, list[Step]] = {}
@@ -154,15 +159,11 @@ class Calls:
         self.save()
         step.early = False
         step.call = Call(f"call_{step.position}", step.call.name, step.call.arguments)
-        attributes = {LINE: step.line} if step.line else None
         try:
-            step.submission = self._batch.submit(
-                step.call, key=key_of(step.position), attributes=attributes
-            )
+            self._submit(step, key_of(step.position), {LINE: step.line} if step.line else None)
         except ValueError:
             raise _diverged(step) from None
-        step.submission.on_done(lambda: self.on_done(step))
-        if gives_secrets(step.function.tool) and not self._marks.sensitive:
+        if step.function.gives_secrets and not self._marks.sensitive:
             self._marks.sensitive = True
             self._batch.conceal()
 
@@ -172,9 +173,34 @@ class Calls:
         step.early, step.call.id = True, f"early_{self._started_early}"
         self._by_key.setdefault(step.question.key, []).append(step)
         self.unadopted[step] = None
-        attributes = {LINE: step.line or 0, UNUSED: True}
-        step.submission = self._batch.submit(step.call, early=True, attributes=attributes)
+        self._submit(step, "", {LINE: step.line or 0, UNUSED: True})
+
+    def _submit(self, step: Step, key: str, attributes: Mapping[str, Any] | None) -> None:
+        assert step.call is not None
+        is_marked = self._marks.untrusted or self._marks.sensitive
+        untrusted, exposed = self._marks_on(step) if is_marked else ((), ())
+        step.submission = self._batch.submit(
+            step.call,
+            key=key,
+            early=step.early,
+            attributes=attributes,
+            untrusted=untrusted,
+            exposed=exposed,
+        )
         step.submission.on_done(lambda: self.on_done(step))
+
+    def _marks_on(self, step: Step) -> tuple[tuple[str, ...], Sequence[str]]:
+        """The untrusted tools that its arguments may come from, and where a secret may be."""
+        assert step.function is not None
+        arguments = step.function.bind(step.question.args, step.question.kwargs)
+        computed = {name: one for name, one in arguments.items() if one not in step.literals}
+        untrusted = tuple(self._marks.untrusted) if computed else ()
+        if not self._marks.sensitive or step.early:
+            return untrusted, ()
+        # Of a secret that the script has changed, the person who is asked sees what is left.
+        text = "\n".join(map(str, leaves(computed)))
+        self._batch.conceal([secret for secret in self.secrets if secret in text])
+        return untrusted, [name for name in computed if name not in step.function.tool.secrets]
 
     def prepare(self, step: Step, function: Function) -> None:
         """Give the step its call, or its reply if the arguments cannot be bound."""
@@ -197,6 +223,9 @@ class Calls:
         step.result, step.reply = result, reply_of(result)
         if step.early:
             self._unsaved.append(step)
+        if step.function is not None and step.function.gives_secrets and result.ok:
+            found = leaves(json.loads(result.json))
+            self.secrets.update(str(one) for one in found if one and one is not True)
         self.mark(result)
         return step.reply
 

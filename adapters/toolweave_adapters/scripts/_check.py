@@ -15,9 +15,15 @@ from ._effects import Analysis
 from ._functions import BUILTINS, Function
 from ._limits import Stopped
 from ._program import Program
+from ._syntax import walk
 from ._workers import Worker
 
 _LACKS = (NameError, ImportError, AttributeError, TypeError)
+_SUBSET = "This is a subset of Python. Do without it."
+# Monty takes these and never calls them, so that an empty object would be true, for example.
+_IGNORED_METHODS = frozenset(
+    f"__{name}__" for name in ("bool", "len", "format", "getattribute", "setattr", "get", "set")
+)
 _WORKING: set[str] = set()
 """The probes that Monty has passed. There are only as many as it has features."""
 
@@ -49,15 +55,41 @@ def check_names(
                 raise Stopped("invalid_script", f"TypeError: {error}", line=node.lineno) from None
 
 
+def check_classes(program: Program) -> None:
+    """Refuse a special method that would be ignored."""
+    for node in program.all(ast.FunctionDef):
+        if node.name in _IGNORED_METHODS:
+            message = f"A class cannot have {node.name} here."
+            raise Stopped("invalid_script", message, _SUBSET, node.lineno)
+
+
 def check_generators(program: Program, analysis: Analysis) -> None:
-    """Refuse a generator that writes, unless `desugar` saw how far it is run."""
-    for node in program.all(ast.GeneratorExp):
-        if analysis.of(node).all_writes:
+    """Refuse a generator whose calls would change their order with a write if made at once.
+
+    `desugar` has already replaced those of which it could see how far they are run.
+    """
+    statements = program.tree.body
+    contents = [walk(statement) for statement in statements]
+    last_use = {
+        node.id: index
+        for index, nodes in enumerate(contents)
+        for node in nodes
+        if isinstance(node, ast.Name)
+    }
+    for index, nodes in enumerate(contents):
+        generators = (node for node in nodes if isinstance(node, ast.GeneratorExp))
+        calling = next((one for one in generators if analysis.of(one).calls_tools), None)
+        if calling is None:
+            continue
+        holders = analysis.of(statements[index]).assigned
+        end = max([index, *(last_use.get(name, index) for name in holders)])
+        if analysis.of(calling, *statements[index : end + 1]).all_writes:
             raise Stopped(
                 "invalid_script",
-                "Generator expressions are not lazy here, so this one would make all its writes.",
+                "Generator expressions are not lazy here, so this one would make all its calls "
+                "at once, out of order with the script's writes.",
                 "Use a for loop or a list comprehension.",
-                node.lineno,
+                calling.lineno,
             )
 
 
@@ -74,8 +106,7 @@ async def run_probes(probes: Mapping[str, int], worker: Worker) -> None:
         except MontyRuntimeError as error:
             if isinstance(error.exception(), _LACKS):
                 message = error.display("type-msg").replace(HELPERS, "asyncio")
-                advice = "This is a subset of Python. Do without it."
-                raise Stopped("invalid_script", message, advice, line) from None
+                raise Stopped("invalid_script", message, _SUBSET, line) from None
         _WORKING.add(code)
 
 

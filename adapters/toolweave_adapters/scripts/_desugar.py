@@ -1,10 +1,12 @@
 """Spell out the few constructs that Monty would run differently from CPython.
 
 * `await` and `asyncio` must also take plain values, since tools are plain functions.
-* Monty runs a generator expression to its end at once, so `any`, `all` and `next` would make calls
-  that CPython never reaches.
+* Monty runs a generator expression to its end at once, so `any`, `all`, `next` and a `for` loop
+  would make calls that CPython never reaches, or reaches only later. It does the same with
+  `enumerate`, so a loop would miss what it changes in its own list.
 * Monty cannot call a tool from a sort key, or from the function given to `map` or `filter`. Nor
-  does it have methods as values, as in `key=counts.get`.
+  does it have methods as values, as in `key=counts.get` or `hasattr(row, "keys")`, or take a
+  function in `re.sub`.
 * At the top level, Monty reads a comprehension's variable as the builtin of that name, if there is
   one: `[get(id) for id in ids]` would pass the function `id`.
 * Monty reports an exception that has passed an `except` or a `finally` at the end of that block. A
@@ -14,10 +16,10 @@ Every node keeps the line that it had in the model's text.
 """
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TypeGuard
 
-from ._functions import BUILTINS
+from ._functions import BUILTINS, types_with
 from ._syntax import names_bound_by, walk
 
 HELPERS = "_tw_helpers"
@@ -43,12 +45,16 @@ def name(text: str) -> ast.Name:
     return ast.Name(text, ast.Load())
 
 
+def _stored(text: str) -> ast.Name:
+    return ast.Name(text, ast.Store())
+
+
 def call(function: ast.expr, *arguments: ast.expr) -> ast.Call:
     return ast.Call(function, list(arguments), [])
 
 
 def clause(target: str, iterable: ast.expr, *conditions: ast.expr) -> ast.comprehension:
-    return ast.comprehension(ast.Name(target, ast.Store()), iterable, list(conditions), 0)
+    return ast.comprehension(_stored(target), iterable, list(conditions), 0)
 
 
 def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
@@ -74,16 +80,31 @@ def _as_lambda(function: ast.expr) -> ast.expr:
 
 
 def _may_call_tools(function: ast.expr) -> bool:
-    if isinstance(function, ast.Lambda):
+    if isinstance(function, ast.Lambda | ast.GeneratorExp):
         calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
         return any(_may_call_tools(node.func) for node in calls)
     return isinstance(function, ast.Name) and function.id not in BUILTINS
 
 
+def _rename_variables(
+    node: _Comprehension, prefix: str, only: Container[str] | None = None
+) -> None:
+    """Give the comprehension's own variables, or `only` those, names that nothing else has."""
+    targets = walk(*(one.target for one in node.generators))
+    own = {one.id for one in targets if isinstance(one, ast.Name)}
+    own = own if only is None else {one for one in own if one in only}
+    for inner in {*walk(node)}.difference(walk(node.generators[0].iter)) if own else ():
+        if isinstance(inner, ast.Name) and inner.id in own:
+            inner.id = prefix + inner.id
+        elif isinstance(inner, ast.arg) and inner.arg in own:
+            inner.arg = prefix + inner.arg
+
+
 class _Desugar(ast.NodeTransformer):
     def __init__(self, tree: ast.Module) -> None:
-        self._flags = 0
-        bindings = (node for node in walk(tree) if not isinstance(node, ast.arg))
+        self._made_up = 0
+        bindings = [node for node in walk(tree) if not isinstance(node, ast.arg)]
+        self._functions = {node.name for node in bindings if isinstance(node, ast.FunctionDef)}
         self._redefined = {name for node in bindings for name in names_bound_by(node)}
 
     def _leave_as_it_is(self, node: ast.AST) -> ast.AST:
@@ -122,19 +143,55 @@ class _Desugar(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.value, ast.GeneratorExp):
+        if isinstance(node.targets[0], ast.Tuple | ast.List):
+            node.value = self._consumed(node.value)
+        elif isinstance(node.value, ast.GeneratorExp):
             node.value = call(name("iter"), node.value)
         return node
 
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        self.generic_visit(node)
+        counting = self._count_in_loop(node)
+        self._generate_in_loop(node)
+        return [*counting, node]
+
+    def _count_in_loop(self, node: ast.For) -> list[ast.stmt]:
+        """Make a loop over `enumerate` count by itself. Gives what must come before the loop."""
+        match node.iter:
+            case ast.Call(_, [items, *start], keywords) if self._calls(node.iter, "enumerate"):
+                start += [one.value for one in keywords]
+            case _:
+                return []
+        if len(start) > 1 or not all(isinstance(one, ast.Constant | ast.Name) for one in start):
+            return []
+        count, item = self._fresh("count"), self._fresh("item")
+        first = ast.Assign([node.target], ast.Tuple([name(count), name(item)], ast.Load()))
+        step = ast.AugAssign(_stored(count), ast.Add(), ast.Constant(1))
+        node.body[:0] = ast.copy_location(first, node.iter), ast.copy_location(step, node.iter)
+        node.target, node.iter = _stored(item), items
+        begin = ast.Assign([_stored(count)], start[0] if start else ast.Constant(0))
+        return [ast.copy_location(begin, node)]
+
+    def _generate_in_loop(self, node: ast.For) -> None:
+        """Make a loop over a generator that calls tools go over what the generator goes over."""
+        items = self._as_generator(node.iter)
+        if not (isinstance(items, ast.GeneratorExp) and _may_call_tools(items)):
+            return
+        source, *inner = items.generators
+        if inner:
+            return
+        _rename_variables(items, self._fresh("own") + "_")
+        skips = [ast.If(_not(test), [ast.Continue()], []) for test in source.ifs]
+        first = [*skips, ast.Assign([node.target], items.elt)]
+        node.body[:0] = [ast.copy_location(statement, items) for statement in first]
+        node.target, node.iter = source.target, source.iter
+
+    def _fresh(self, word: str) -> str:
+        self._made_up += 1
+        return f"_tw_{word}{self._made_up}"
+
     def _visit_comprehension(self, node: _Comprehension) -> ast.AST:
-        targets = (inner for one in node.generators for inner in ast.walk(one.target))
-        hidden = {one.id for one in targets if isinstance(one, ast.Name)} & BUILTINS
-        outside = set(ast.walk(node.generators[0].iter)) if hidden else set()
-        for inner in set(ast.walk(node)) - outside if hidden else ():
-            if isinstance(inner, ast.Name) and inner.id in hidden:
-                inner.id = f"_tw_own_{inner.id}"
-            elif isinstance(inner, ast.arg) and inner.arg in hidden:
-                inner.arg = f"_tw_own_{inner.arg}"
+        _rename_variables(node, "_tw_own_", BUILTINS)
         return self.generic_visit(node)
 
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
@@ -157,13 +214,30 @@ class _Desugar(ast.NodeTransformer):
             node.args[0] = _as_lambda(node.args[0])
         if _consumes_arguments(node):
             node.args = [self._consumed(argument) for argument in node.args]
+        if self._calls(node, "any", "all", "next"):
+            node.args[0] = self._as_generator(node.args[0])
         if self._calls(node, "any", "all", "next") and isinstance(node.args[0], ast.GeneratorExp):
             node.args[0] = self._first_only(ast.unparse(node.func), node.args[0])
         elif self._calls(node, "next") and isinstance(node.args[0], ast.Call):
             node.args[0] = call(name("iter"), node.args[0])  # `zip` and its like give lists
         elif self._calls(node, "sorted", "min", "max"):
             return self._keys_first(node)
+        elif self._calls(node, "hasattr") and isinstance(asked := node.args[-1], ast.Constant):
+            if kinds := types_with(str(asked.value)):
+                node.func = _helper("has_attribute")
+                node.args.append(ast.Constant(" ".join(kinds)))
+        elif isinstance(node.func, ast.Attribute) and node.func.attr == "sub":
+            self._substitute(node, node.func.value)
         return node
+
+    def _substitute(self, node: ast.Call, owner: ast.expr) -> None:
+        """`re.sub(pattern, function, text)` and `pattern.sub(function, text)`."""
+        args = node.args if ast.unparse(owner) == "re" else [owner, *node.args]
+        match args:
+            case [_, ast.Name(function), *_] if function not in self._functions:
+                return
+            case [_, ast.Lambda() | ast.Name(), *_]:
+                node.func, node.args = _helper("substitute"), args
 
     def _calls(self, node: ast.expr, *functions: str) -> TypeGuard[ast.Call]:
         match node:
@@ -173,8 +247,7 @@ class _Desugar(ast.NodeTransformer):
 
     def _first_only(self, function: str, items: ast.GeneratorExp) -> ast.expr:
         """A list of the one element that decides `function`, with nothing evaluated after it."""
-        self._flags += 1
-        found = f"{FLAG}{self._flags}"
+        found = self._fresh("found")
         for generator in items.generators:
             generator.ifs.insert(0, _not(name(found)))
         element, last = items.elt, items.generators[-1]
@@ -200,8 +273,16 @@ class _Desugar(ast.NodeTransformer):
 
     def _consumed(self, node: ast.expr) -> ast.expr:
         """An iterable that is certain to be run through, as a list comprehension."""
+        node = self._as_generator(node)
         if isinstance(node, ast.GeneratorExp):
+            node.generators[0].iter = self._consumed(node.generators[0].iter)
             return ast.copy_location(ast.ListComp(node.elt, node.generators), node)
+        if self._calls(node, "enumerate", "zip", "map", "filter"):
+            node.args = [self._consumed(argument) for argument in node.args]
+        return node
+
+    def _as_generator(self, node: ast.expr) -> ast.expr:
+        """A `map` or `filter` that may call a tool, as a generator expression."""
         if not self._calls(node, "map", "filter") or len(node.args) != 2:
             return node
         function, items = node.args
@@ -209,5 +290,7 @@ class _Desugar(ast.NodeTransformer):
             return node
         applied = call(function, name(_ITEM))
         if self._calls(node, "map"):
-            return ast.copy_location(ast.ListComp(applied, [clause(_ITEM, items)]), node)
-        return ast.copy_location(ast.ListComp(name(_ITEM), [clause(_ITEM, items, applied)]), node)
+            generator = ast.GeneratorExp(applied, [clause(_ITEM, items)])
+        else:
+            generator = ast.GeneratorExp(name(_ITEM), [clause(_ITEM, items, applied)])
+        return ast.copy_location(generator, node)

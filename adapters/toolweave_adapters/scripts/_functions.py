@@ -1,13 +1,14 @@
 """Tools as the functions that a script calls: their Python names, and their arguments."""
 
 import builtins
+import json
 import keyword
 import math
 import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
 from pathlib import PurePath
@@ -25,6 +26,7 @@ BUILTINS = frozenset(vars(builtins)) - {"help", "exit", "quit", "copyright", "cr
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 _DEEPEST = 190
+_COMMON_TYPES = (str, bytes, int, float, list, tuple, dict, set, date, datetime, timedelta, Decimal)
 
 
 class Function:
@@ -34,6 +36,7 @@ class Function:
         self.name = name
         self.tool = tool
         self.always_reads = tool.read_only is True
+        self.gives_secrets = bool(tool.sensitive or tool.returns_secrets)
 
     @cached_property
     def parameters(self) -> dict[str, str]:
@@ -67,6 +70,11 @@ def functions_of(tools: Iterable[AnyTool], final_answer: bool) -> dict[str, Func
     taken = BUILTINS | PREDEFINED | ({FINAL_ANSWER} if final_answer else set())
     names = _python_names(by_name, taken)
     return {python: Function(python, by_name[name]) for python, name in names.items()}
+
+
+def types_with(attribute: str) -> tuple[str, ...]:
+    """The names of the common types whose values have this attribute in CPython."""
+    return tuple(kind.__name__ for kind in _COMMON_TYPES if attribute in dir(kind))
 
 
 def _python_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
@@ -132,4 +140,4 @@ class JsonForm:
 
     def _key(self, key: Any, depth: int) -> str:
         key = self.of(key, depth)
-        return key if type(key) is str else str(key)
+        return key if type(key) is str else json.dumps(key) if type(key) in _SCALARS else str(key)

@@ -76,7 +76,7 @@ class LiveHost:
             site.awaited and (self.interleaves_reads or not function.always_reads)
         )
         step = self.calls.ask(question, site.line, self._may_adopt(question, deferred))
-        step.deferred = deferred
+        step.deferred, step.literals = deferred, site.literals
         if step.reply is None and step.call is None:
             self.calls.prepare(step, function)
         if step.call is not None or step.result is not None:

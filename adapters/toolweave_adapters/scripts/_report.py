@@ -1,5 +1,7 @@
 """Put what happened in a run into the words and numbers of its `Outcome`."""
 
+import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,22 +10,39 @@ from pydantic_monty import MontyCrashedError, MontyError
 from toolweave import Error, Request, Result
 
 from ._calls import Calls, Step, position_in
+from ._functions import types_with
 from ._interpret import Failure
 from ._limits import ScriptLimits, Stopped
+from ._program import Program
 
 _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 
 
-def error_of_failure(failure: Failure, calls: Calls) -> tuple[Error, int | None]:
+def error_of_failure(failure: Failure, calls: Calls, program: Program) -> tuple[Error, int | None]:
     """With its line. An exception that came from a call keeps that call's code and line."""
     for step in reversed(calls.steps):
         if step.result and step.result.error and step.reply == (failure.kind, failure.message):
             line = step.line or failure.line
             message = f"{_where(line)}{step.question.name} failed: {failure.message}"
-            return replace(step.result.error, message=message, suggestion=None), line
+            advice = _advice(failure, line, program)
+            return replace(step.result.error, message=message, suggestion=advice), line
     where = f"Error in the try on line {failure.line}: " if failure.in_try else _where(failure.line)
     message = f"{where}{failure.kind}: {failure.message}".removesuffix(": ")
-    return Error("script_error", message), failure.line
+    advice = _advice(failure, failure.line, program)
+    return Error("script_error", message, False, advice), failure.line
+
+
+def _advice(failure: Failure, line: int | None, program: Program) -> str | None:
+    """What to do about a failure that CPython might not have had."""
+    if failure.kind == "NotImplementedError" and "cannot suspend" in failure.message:
+        return "A built-in cannot call a tool here. Call it in a for loop or a list comprehension."
+    lacked = re.search(r"(\w+)'(?: object)? has no attribute '(\w+)'$", failure.message)
+    if lacked and lacked[1] in types_with(lacked[2]):
+        return "This subset of Python lacks that method, or has it only where it is called at once."
+    spans = ((node.lineno, node.end_lineno or 0) for node in program.all(ast.GeneratorExp))
+    if line and any(first <= line <= last for first, last in spans):
+        return "This generator expression is not lazy here. To stop early, use a for loop."
+    return None
 
 
 def _where(line: int | None) -> str:

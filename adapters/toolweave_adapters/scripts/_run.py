@@ -2,13 +2,15 @@
 
 A resume and a repeat of a key are the same thing: the script is run again from its first line, from
 the variables that it started with, and the journal answers every question that was asked before.
-The batch remembers "script", the text with its options, and "state", those variables.
+The batch remembers "script", the text's digest with its options, and "state", those variables. A
+repeat brings the text, which may hold a password, so that is remembered as "code" only at a pause.
 """
 
 import ast
+import hashlib
 import json
 from collections.abc import AsyncIterable, Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -21,7 +23,7 @@ from toolweave.lowlevel import DrivenBatch, engine_of, open_batch
 from .._common.script_names import RUN_SCRIPT
 from . import _report, _streaming
 from ._calls import Calls
-from ._check import check_generators, check_names, open_probes, run_probes
+from ._check import check_classes, check_generators, check_names, open_probes, run_probes
 from ._functions import FINAL_ANSWER, PREDEFINED, JsonForm, functions_of
 from ._host import LiveHost, Paused
 from ._interpret import Ending, interpret
@@ -68,7 +70,7 @@ class ScriptRun:
         self._workers = Workers()
         # What the script starts from, and whether the session takes on what it leaves.
         self._base, self._commits = session.state, True
-        self._marks = session.marks.copy(conversation=options.get("untrusted", False))
+        self._marks = Marks(list(session.marks.untrusted), session.marks.sensitive)
         self._output: list[str] = []
         self._printed = 0
         self._value: Any = None
@@ -79,15 +81,7 @@ class ScriptRun:
         self, code: str | AsyncIterable[str] | None, resume: tuple[str, Decisions] | None = None
     ) -> Outcome:
         """Run `code`, or the paused script that `resume` names."""
-        policy = engine_of(self._orchestrator).policy
-        if resume is not None or self._marks.can_mix(self._orchestrator.tools.values()):
-            policy = partial(self._marks.rule, policy)
-        options: Any = {
-            **self._options,
-            "name": RUN_SCRIPT,
-            "on_event": self._on_event,
-            "policy": policy,
-        }
+        options: Any = {**self._options, "name": RUN_SCRIPT, "on_event": self._on_event}
         if resume is None:
             options["references"] = False
         self._batch = open_batch(self._orchestrator, resume=resume, **options)
@@ -96,7 +90,7 @@ class ScriptRun:
             with self._workers:
                 async with self._batch:
                     stored = self._take_up()
-                    self._make_host(bool(resume or options.get("key")), policy is not None)
+                    self._make_host(bool(resume or options.get("key")))
                     began = True
                     await self._run_within_batch(code, stored)
         except anyio.get_cancelled_exc_class():
@@ -110,13 +104,13 @@ class ScriptRun:
         return self._session.last
 
     def _take_up(self) -> str | None:
-        """If the script has run before, start from what it started from, and return its text."""
+        """If the script has run before, start from what it started from, and return its digest."""
         if (script := self._batch.recall("script")) is None:
             return None
         stored, own = json.loads(script), self._session.state
         self._options = cast(RunOptions, {**self._options, "only": stored["only"]})
         self._final_answer = stored["final_answer"]
-        self._marks.reset(Marks(**stored["marks"]))
+        self._marks = Marks(**stored["marks"])
         if (state := self._batch.recall("state")) is not None:
             self._base = State.loads(state)
             # A session that has moved on since keeps its own variables.
@@ -126,12 +120,12 @@ class ScriptRun:
                 self._session.marks.add(self._marks)
         elif self._batch.id in own.ids:
             self._base, self._commits = State(), False
-        return cast(str, stored["code"])
+        return cast(str, stored["digest"])
 
-    def _remember_script(self, code: str) -> None:
+    def _remember_script(self, digest: str) -> None:
         only = self._options.get("only")
         script = {
-            "code": code,
+            "digest": digest,
             "only": only if only is None or isinstance(only, str) else list(only),
             "final_answer": self._final_answer,
             "marks": asdict(self._marks),
@@ -142,12 +136,15 @@ class ScriptRun:
         if self._batch.recall("state") is None:
             self._batch.remember("state", self._base.dumps())
 
-    def _make_host(self, durable: bool, has_policy: bool) -> None:
+    def _make_host(self, durable: bool) -> None:
         # Tools that untrusted content withholds keep their names, so that the batch can say why.
         offered = self._orchestrator.offered(self._options.get("only"))
         self._functions = functions = functions_of(offered, self._final_answer)
-        calls = Calls(self._orchestrator, self._batch, self._options, self._marks, durable)
-        can_pause = engine_of(self._orchestrator).approve is None
+        calls = Calls(
+            self._orchestrator, self._batch, self._options, self._marks, self._base.secrets, durable
+        )
+        engine = engine_of(self._orchestrator)
+        can_pause, has_policy = engine.approve is None, engine.policy is not None
         scout = Scout(
             self._workers, self._monty_limits, calls, functions, self._limits.calls, can_pause
         )
@@ -157,14 +154,15 @@ class ScriptRun:
         self, code: str | AsyncIterable[str] | None, stored: str | None
     ) -> None:
         calls, timeout = self._host.calls, self._options.get("timeout")
+        text = self._batch.recall("code") or ""
         try:
             self._workers.start()
             with anyio.move_on_after(timeout) as scope:
-                text = stored if code is None else await self._read(code, stored is None)
-                assert text is not None
+                text = text if code is None else await self._read(code, stored is None)
+                digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
                 if stored is None:
-                    self._remember_script(text)
-                elif stored != text:
+                    self._remember_script(digest)
+                elif stored != digest:
                     raise ValueError("this key was used for another script")
                 await self._execute(text)
             if scope.cancelled_caught or (self._error and scope.deadline <= anyio.current_time()):
@@ -180,6 +178,7 @@ class ScriptRun:
         pausing = await calls.finish()
         calls.save(pausing)
         if pausing:
+            self._batch.remember("code", text)
             self._remember_state()
         if self._error is not None:
             self._batch.annotate(None, {"error.type": self._error.code})
@@ -217,14 +216,16 @@ class ScriptRun:
         if image is not None:
             steps = [(s.question.checksum, s.deferred, *(s.reply or NONE)) for s in calls.steps]
             script, failed = Script(code, steps), ending.failure is not None
-            self._session.state = base.after(self._batch.id, script, program, image, failed)
-        self._conclude(ending)
+            state = base.after(self._batch.id, script, program, image, failed)
+            self._session.state = replace(state, secrets=frozenset(calls.secrets))
+        self._conclude(ending, program)
 
     def _prepare(self, code: str) -> tuple[Program, dict[str, int]]:
         """The program, and what is left to ask Monty before it runs."""
         program = Program(code)
         defined = self._base.names | PREDEFINED | ({FINAL_ANSWER} if self._final_answer else set())
         check_names(program, self._functions, defined)
+        check_classes(program)
         if program.gathered or program.all(ast.GeneratorExp):
             analysis = analyse(program, self._base, self._functions)[1]
             check_generators(program, analysis)
@@ -244,7 +245,7 @@ class ScriptRun:
         keeps = self._commits and touches
         return ending, await worker.step(worker.session.dump) if keeps else None
 
-    def _conclude(self, ending: Ending) -> None:
+    def _conclude(self, ending: Ending, program: Program) -> None:
         failure = ending.failure
         if failure is None:
             try:
@@ -252,7 +253,7 @@ class ScriptRun:
             except OverflowError as error:
                 self._error = Error("too_large", f"The script ran, but its last value is {error}.")
         elif failure.kind != "SystemExit" or failure.message not in ("", "0", "None"):
-            self._error, self._line = _report.error_of_failure(failure, self._host.calls)
+            self._error, self._line = _report.error_of_failure(failure, self._host.calls, program)
 
     def _print(self, worker: Worker, stream: str, text: str) -> None:
         room = self._limits.output - self._printed

@@ -42,6 +42,7 @@ class State:
     names: Every name that those scripts bound.
     definitions: For the scout, the text of each top-level `def` or import, by its name.
     methods: `Program.methods` of those scripts.
+    secrets: `Calls.secrets` of those scripts.
     """
 
     ids: tuple[str, ...] = ()
@@ -51,6 +52,7 @@ class State:
     names: frozenset[str] = frozenset()
     definitions: Mapping[str, str] = field(default_factory=dict)
     methods: frozenset[str] = frozenset()
+    secrets: frozenset[str] = frozenset()
 
     def is_touched_by(self, program: Program) -> bool:
         return bool(program.bound) or self.is_read_by(program)
@@ -109,6 +111,7 @@ class State:
             frozenset(stored["names"]),
             stored["definitions"],
             frozenset(stored["methods"]),
+            frozenset(stored["secrets"]),
         )
 
 

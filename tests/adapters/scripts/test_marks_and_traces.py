@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from support.script_world import World
 from support.virtual_time import virtual
-from toolweave import Orchestrator, tool
+from toolweave import Orchestrator, Sensitive, tool
 from toolweave_adapters.scripts import Session
 
 pytestmark = pytest.mark.usefixtures("on_the_loop")
@@ -66,10 +66,77 @@ async def test_with_both_marks_even_a_read_asks():
     assert (await session.resume(paused.id, {3: True})).value == "a page"
 
 
+@tool(writes="vault", confirm=False)
+async def store(name: str, secret: Sensitive) -> None: ...
+
+
+@tool(read_only=True)
+async def query(token: Sensitive, text: str) -> None: ...
+
+
+@tool(writes="todos", confirm=False, confirm_untrusted=False)
+async def todo(text: str) -> None: ...
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("note(s)", "sensitive value into text"),
+        ("note(text=s[::-1])", "sensitive value into text"),
+        ("await asyncio.gather(note(f'{s}!'))", "sensitive value into text"),
+        ("import functools\nfunctools.partial(store, s)('a')", "sensitive value into name"),
+        ("store(s, 'a')", "sensitive value into name"),
+        ("store('pay', s)", None),
+        ("note('done')", None),
+        ("query('a', s)", None),
+    ],
+)
+@pytest.mark.parametrize("in_one_script", [True, False])
+@virtual
+async def test_a_write_that_may_take_a_sensitive_value_asks(code, reason, in_one_script):
+    session = Session(Orchestrator([salary, note, store, query]))
+    if not in_one_script:
+        await session.run("s = salary()")
+        session = Session.load(session.orchestrator, session.dump())
+    outcome = await session.run("s = salary()\n" * in_one_script + code)
+    assert [reason in one.reason for one in outcome.pending] == [True] * bool(reason)
+    if reason:
+        outcome = await session.resume(outcome.id, {outcome.pending[0].key: True})
+    assert outcome.ok
+
+
+@pytest.mark.parametrize(
+    ("code", "asks"), [("todo(page)", True), ("query('a', page)", True), ("todo('read')", False)]
+)
+@virtual
+async def test_a_call_that_may_take_an_untrusted_value_asks_as_by_reference(code, asks):
+    outcome = await Session(Orchestrator([fetch, todo, query])).run(f"page = fetch('x')\n{code}")
+    assert [one.untrusted for one in outcome.pending] == [("fetch",)] * asks
+
+
+@virtual
+async def test_the_request_masks_a_secret_that_an_earlier_script_read():
+    session = Session(Orchestrator([salary, note]))
+    await session.run("s = salary()")
+    session = Session.load(session.orchestrator, session.dump())
+    (request,) = (await session.run("note('Ann earns ' + s)")).pending
+    assert "Ann earns" in repr(request)
+    assert "ninety" not in repr(request)
+
+
+@virtual
+async def test_a_read_asks_once_the_conversation_is_untrusted_and_the_session_has_a_secret():
+    session = Session(Orchestrator([salary, query]))
+    await session.run("s = salary()")
+    assert (await session.run("query('a', s)", untrusted=True)).pending
+
+
 @virtual
 async def test_after_a_sensitive_value_nothing_is_recorded(spans, provider, caplog):
     caplog.set_level(logging.DEBUG)
-    orchestrator = Orchestrator([salary, note], tracer_provider=provider, record_content=True)
+    orchestrator = Orchestrator(
+        [salary, note], tracer_provider=provider, record_content=True, approve=lambda request: True
+    )
     session = Session(orchestrator)
     await session.run("note('in the open')\ns = salary()\nnote(s.upper())\nprint(s)")
     await session.run("note(s[::-1])\nraise ValueError(s)")

@@ -159,3 +159,12 @@ print(Session(world.orchestrator).resume_sync({paused.id!r}, {{3: True}}).ok, wo
     tests = Path(__file__).parents[2]
     said = subprocess.check_output([sys.executable, "-c", program], cwd=tests, text=True)
     assert said == "True [('pay', 3, 17, 10)]\n"
+
+
+@virtual
+async def test_the_journal_does_not_hold_the_text_of_a_keyed_script():
+    world = World()
+    outcome = await Session(world.orchestrator).run("put(1, len('hunter2'))", key="k")
+    stored = repr(await world.orchestrator.journal.load(outcome.id))
+    assert "put" in stored
+    assert "hunter2" not in stored

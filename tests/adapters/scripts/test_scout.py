@@ -27,6 +27,8 @@ SHAPES = {
         2,
     ),
     "recursion": ("def f(n): return get(n) + f(n - 1) if n else 0\nf(5)", 1),
+    "enumerate": ("for n, i in enumerate(range(9), 1): print(n, get(row(i + n)['n']))", 2),
+    "generator": ("for r in (row(i) for i in range(9) if i % 2): print(get(r['n']))", 2),
     "lambda": ("f = lambda i: get(i) + 1\nf(1) + f(2)", 1),
     "alias": ("for f in [get, row]: print(f(1))", 1),
     "while": ("i = 0\nwhile i < 10:\n  print(get(i))\n  i += 1", 1),

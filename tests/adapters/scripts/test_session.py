@@ -89,12 +89,28 @@ def test_a_write_may_follow_a_failed_write_that_was_caught(run, world):
         ("import asyncio; asyncio.Semaphore(3)", "'asyncio' has no attribute 'Semaphore'"),
         ("bytearray(1)", "'bytearray' is not defined"),
         ("g = (put(i, i) for i in [1])", "not lazy"),
+        ("g = (get(i) for i in [1, 2])\nfor n in g: put(2, n)", "not lazy"),
+        ("def __bool__(self): return False", "cannot have __bool__"),
     ],
 )
 def test_what_cannot_run_is_found_before_any_write(run, world, line, said):
     outcome = run(f"x = put(1, 2)\n{line}")
     assert (outcome.error.code, outcome.line, world.writes) == ("invalid_script", 2, [])
     assert said in f"{outcome.error.message} {outcome.error.suggestion}"
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("add = set().add", "lacks that method"),
+        ("import datetime\ndatetime.date.min.isocalendar()", "lacks that method"),
+        ("import itertools\nlist(itertools.takewhile(get, [1]))", "cannot call a tool here"),
+        ("g = (check(i) for i in [1, 5])\nnext(g)", "not lazy"),
+    ],
+)
+def test_a_failure_that_cpython_would_not_have_says_so(run, code, advice):
+    assert advice in run(code).error.suggestion
+    assert run("{}.title").error.suggestion is None
 
 
 def test_a_tool_left_out_by_only_is_found_before_any_write(run, world):
@@ -121,6 +137,16 @@ def test_a_tool_left_out_by_only_is_found_before_any_write(run, world):
         ("[float('inf')]", ["inf"]),
         ("max(1, 2, key=get)", 2),
         ("raise SystemExit", None),
+        ("for n in (check(i) for i in range(1, 9)):\n  if n > 9: break\nn", 10),
+        ("i = 9\nfor n in (get(i) for i in [1, 2, 3] if i < 3): put(2, n)\n[i, n]", [9, 4]),
+        ("for i, n in enumerate(map(get, [1, 2]), start=5): put(2, i)\n[i, n]", [6, 5]),
+        ("xs = [1, 2, 3]\nfor i, x in enumerate(xs[:0] or xs): xs[i - 2] += x\nxs", [7, 3, 6]),
+        ("g = (get(i) for i in [1, 2])\nn = sum(g)\nput(1, n)\nn", 11),
+        ("a, b = map(get, [1, 2])\nany(map(check, [a, 5])) and b", 7),
+        ("import re\nre.sub(r'\\d', lambda m: str(get(int(m[0]))), 'a1 é2 3', count=2)", "a4 é7 3"),
+        ("import re\ndef up(m): return m[0].upper()\nre.compile('b').sub(up, 'abc')", "aBc"),
+        ("[hasattr(row(1), 'keys'), hasattr(get(1), 'keys')]", [True, False]),
+        ("{True: 1, None: 2, 1.5: 3}", {"true": 1, "null": 2, "1.5": 3}),
         ("if __name__ == '__main__': x = 1\nx", 1),
     ],
 )

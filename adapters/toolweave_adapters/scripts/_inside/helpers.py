@@ -5,6 +5,7 @@ plain values as well as awaitables.
 """
 
 import asyncio
+import re
 import time
 from typing import Any
 
@@ -60,3 +61,18 @@ def by_key(name: str, pairs: Any, **options: Any) -> Any:
     if not pairs and "default" in options:
         return options["default"]
     return (min(pairs, key=_first) if name == "min" else max(pairs, key=_first))[1]
+
+
+def substitute(pattern: Any, replace: Any, string: str, count: int = 0, flags: int = 0) -> str:
+    """`re.sub`, with a function that gives each replacement."""
+    compiled = re.compile(pattern, flags) if isinstance(pattern, str) else pattern
+    parts, end = [], 0
+    for found in list(compiled.finditer(string))[: count or None]:
+        parts += [string[end : found.start()], replace(found) or ""]
+        end = found.end()
+    return "".join([*parts, string[end:]])
+
+
+def has_attribute(value: Any, name: str, kinds: str) -> bool:
+    """`hasattr`, given the names of the built-in types that have this attribute in CPython."""
+    return type(value).__name__ in kinds.split() or hasattr(value, name)
