@@ -163,8 +163,8 @@ print(Session(world.orchestrator).resume_sync({paused.id!r}, {{3: True}}).ok, wo
 
 @virtual
 async def test_the_journal_does_not_hold_the_text_of_a_keyed_script():
-    world = World()
+    world = World(journal=MemoryJournal())
     outcome = await Session(world.orchestrator).run("put(1, len('hunter2'))", key="k")
     stored = repr(await world.orchestrator.journal.load(outcome.id))
-    assert "put" in stored
+    assert "digest" in stored
     assert "hunter2" not in stored
