@@ -183,6 +183,7 @@ class Attempt:
             ended = retry_in = None
             if value is _NOTHING:
                 ended, retry_in = self._failed(failure)
+                del failure  # its traceback holds this frame, and so the batch
             else:
                 self._returned(value)
             final = (call.job.writes or run.keyed) and retry_in is None
@@ -217,7 +218,6 @@ class Attempt:
     def _begin(self) -> dict[str, Any]:
         """Count the attempt as started, and return the tool's arguments."""
         run, call, tool, grant = self.run, self.call, self.tool, self.grant
-        job = call.job
         self.began = now = run.now()
         self._interruptible = True
         call.attempts += 1
@@ -225,13 +225,7 @@ class Attempt:
             grant.note_waits()
             if tool.is_async:
                 grant.begin(now)
-        arguments = job.arguments
-        assert arguments is not None
-        # A tool may change what it is given, which its record and its next attempt must not see.
-        if job.writes or call.decision is not None:
-            job.arguments = job.copy_arguments()
-        elif call.attempts > 1:
-            arguments = tool.signature.validate(job.given)
+        arguments = call.job.lend_arguments(call.attempts > 1, call.decision is not None)
         if call.started is None:
             call.started = now
             if run.emit is not None:

@@ -27,7 +27,7 @@ class Batch:
     """
 
     def __init__(
-        self, make_run: Callable[[], Any], begin: Callable[[Any], Awaitable[None] | None]
+        self, make_run: Callable[[], Any], begin: Callable[[Any], Awaitable[None] | None] | None
     ) -> None:
         self._make_run = make_run
         self._begin = begin
@@ -75,13 +75,17 @@ class Batch:
             self._arrived.set()
 
     async def __aenter__(self) -> Self:
+        run = self._new_run()
+        if self._begin is not None and (opening := self._begin(run)) is not None:
+            await opening
+        return self
+
+    def _new_run(self) -> Any:
         if self._started is not None:
             raise RuntimeError("a batch runs once")
         self._started = run = self._make_run()
         run.emit = self.emit
-        if (opening := self._begin(run)) is not None:
-            await opening
-        return self
+        return run
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None

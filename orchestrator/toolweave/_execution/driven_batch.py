@@ -1,6 +1,6 @@
 """An open batch with what drivers need: code that runs calls for a script or another framework."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -60,7 +60,7 @@ class DrivenBatch(OpenBatch):
         self._driving, self._decisions = driving, decisions
         self._lenient = not driving.get("undeclared_failures_skip", True)
 
-    async def _take_up(self, run: Run) -> None:
+    def _take_up(self, run: Run) -> Awaitable[None] | None:
         driving = self._driving
         run.policy = driving.get("policy", run.policy)
         run.approve = driving.get("approve", run.approve)
@@ -68,9 +68,8 @@ class DrivenBatch(OpenBatch):
         if "name" in driving:
             run.span_name = run.driver = driving["name"]
         if self._decisions is None:
-            await super()._take_up(run)
-        else:
-            await storing.reopen(run, self._decisions)
+            return super()._take_up(run)
+        return storing.reopen(run, self._decisions)
 
     def submit(
         self,

@@ -12,7 +12,7 @@ from .._base.values import dump_value
 from .._journal.ids import idempotency_key
 from .._loop.signals import raised_by_signal
 from .._permissions.policy import request_for
-from .._tools.finishing import finish_async
+from .._tools.finishing import PLAIN, finish_async
 from .call_state import CallState
 from .grant import Grant
 from .lifetime import LINEAGE
@@ -54,18 +54,21 @@ async def through_middleware(
     run: RunState, call: CallState, grant: Grant | None, arguments: dict[str, Any]
 ) -> Any:
     """Call the tool inside the middleware, the first of which is outermost."""
-    tool, returned = call.job.tool, False
+    tool, decided = call.job.tool, call.decision is not None
+    called = returned = False
     assert tool is not None
 
     async def call_tool() -> Any:
-        nonlocal returned
-        call.source = None
+        nonlocal called, returned
+        lent = arguments | call.job.lend_arguments(True, decided) if called else arguments
+        call.source, called = None, True
         if tool.is_async:
-            value = await finish_async(tool.run(**arguments))
+            given = await tool.run(**lent)
+            value = given if type(given) in PLAIN else await finish_async(given)
         elif grant is not None and grant.thread is not None and grant.thread.leave(lambda: None):
             raise Refusal("resource_busy", "Not run again: it is still running.")
         else:
-            value = await in_thread(run, call, grant, arguments)
+            value = await in_thread(run, call, grant, lent)
         returned = True
         return value
 

@@ -172,6 +172,8 @@ class Lifetime:
         self.done.set()
         if self.emit is not None:
             self.emit(self.results)
+        # Each refers back to the batch, whose values would stay until a garbage collection.
+        self.emit = self.background = None
 
     async def outcome(self) -> Results:
         """Wait for the batch. If the waiting task is cancelled, the batch ends before it does."""

@@ -1,8 +1,8 @@
 """A batch whose calls are submitted one at a time, by code that may await each."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from .._base.calls import Call, Result
 from . import storing
@@ -78,17 +78,20 @@ class OpenBatch(Batch):
     """
 
     def __init__(self, make_run: Callable[[], Run]) -> None:
-        super().__init__(make_run, self._open)
+        super().__init__(make_run, None)
 
-    async def _open(self, run: Run) -> None:
+    async def __aenter__(self) -> Self:
+        run: Run = self._new_run()
         self._local = run
-        await self._take_up(run)
+        if (loading := self._take_up(run)) is not None:
+            await loading
         run.begin()
         run.scheduler.close()  # there is no turn that could yet be cut off, so writes may start
+        return self
 
-    async def _take_up(self, run: Run) -> None:
-        if run.options.get("key") is not None:
-            await storing.claim_open_key(run)
+    def _take_up(self, run: Run) -> Awaitable[None] | None:
+        """Gives what loads the batch's earlier runs, if it may have had any."""
+        return None if run.options.get("key") is None else storing.claim_open_key(run)
 
     def submit(self, call: Call) -> Submission:
         """Add `call`, which starts as soon as the earlier calls allow. Call this on the event loop.
@@ -96,11 +99,14 @@ class OpenBatch(Batch):
         Raises:
             ValueError: The batch has a `key`, and an earlier run had another call at this position.
         """
-        return self.submit_all([call])[0]
+        return self._submit([checked(call)])[0]
 
     def submit_all(self, calls: Iterable[Call]) -> list[Submission]:
         """Add several `calls` together. A reference may name a later one of them by its id."""
-        run, calls = self._accepting(), list(map(checked, calls))
+        return self._submit(list(map(checked, calls)))
+
+    def _submit(self, calls: list[Call]) -> list[Submission]:
+        run = self._accepting()
         if run.keyed:
             self._check_repeat(calls)
         return self._start(run.track(run.planner.add(calls), run.now() - run.began))
@@ -127,7 +133,8 @@ class OpenBatch(Batch):
             run.abort(CANCELLED)
         run.closed = True
         run.pump()
-        await super().__aexit__(kind, error, _)
+        if run.results is None or run.failure is not None:
+            await super().__aexit__(kind, error, _)
 
     def _is_quiet(self) -> bool:
         return not self._local.scheduler.unanswered

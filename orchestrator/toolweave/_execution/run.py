@@ -310,7 +310,8 @@ class Run(RunState):
         if self.emit is not None:
             self.announce("finished", call, result)
         if call.on_done:
-            for callback in call.on_done:
+            callbacks, call.on_done = call.on_done, ()  # they tend to refer back to the batch
+            for callback in callbacks:
                 callback()
 
     def _finish(self) -> None:

@@ -64,9 +64,13 @@ class ThreadCall:
             future.add_done_callback(lambda _: runtime.call(ended.set))
             await ended.wait()
             future.result()
-        if self._error is not None:
-            raise self._error
-        return self._value
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._value
+        finally:  # both refer back to this, and would keep the batch until a garbage collection
+            del self._work
+            self._error = None
 
     @property
     def running(self) -> bool:
@@ -76,8 +80,8 @@ class ThreadCall:
     def leave(self, on_end: Callable[[], None]) -> bool:
         """Stop waiting. Returns True if it still runs; its thread then calls `on_end`."""
         with self._lock:
-            self._left, self._on_end = True, on_end
-            self.abandoned = self.running
+            self._left, self.abandoned = True, self.running
+            self._on_end = on_end if self.abandoned else None
             return self.abandoned
 
     def _body(self) -> None:

@@ -94,6 +94,21 @@ class Job:
         """Whether running the call twice does no more than running it once."""
         return not self.writes or (self.tool is not None and self.tool.idempotent)
 
+    def lend_arguments(self, again: bool, approved: bool) -> dict[str, Any]:
+        """Arguments that the tool may change, unseen by the audit record and by its next try.
+
+        Args:
+            again: They have been lent before.
+            approved: A person has seen them, so validating them anew must not change them.
+        """
+        arguments = self.arguments
+        assert arguments is not None and self.tool is not None
+        if self.writes or approved:
+            self.arguments = self.copy_arguments()
+        elif again:
+            return self.tool.signature.validate(self.given)
+        return arguments
+
     def copy_arguments(self) -> dict[str, Any]:
         """The arguments, with a copy of each list and object that the model wrote.
 

@@ -65,7 +65,7 @@ class Dependency:
         is_async: The factory has to run on the event loop.
         as_is: Names of classes that are handed over without being entered, although they may be
             context managers. "object" stands for all.
-        shared: One value serves every use of this factory in an attempt.
+        key: Dependencies with equal keys share one value in an attempt.
     """
 
     factory: Callable[..., Any]
@@ -73,7 +73,7 @@ class Dependency:
     needs: dict[str, "Dependency"]
     is_async: bool
     as_is: frozenset[str]
-    shared: bool
+    key: object
 
 
 def dependency_of(hint: Any, default: Any, users: tuple[Any, ...] = ()) -> Dependency | None:
@@ -103,7 +103,9 @@ def dependency_of(hint: Any, default: Any, users: tuple[Any, ...] = ()) -> Depen
     if factory in users:
         raise TypeError(f"Depends({name}) depends on itself")
     context, needs = _wants(factory, name, (*users, factory))
-    return Dependency(factory, context, needs, _is_async(factory), frozenset(as_is), shared)
+    # Bound methods are equal without being identical, and other callables may be unhashable.
+    key = object() if not shared else factory if inspect.ismethod(factory) else id(factory)
+    return Dependency(factory, context, needs, _is_async(factory), frozenset(as_is), key)
 
 
 def is_marker(value: Any) -> bool:

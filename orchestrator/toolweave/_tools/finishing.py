@@ -61,6 +61,8 @@ async def finish_async(value: Any) -> Any:
     """A value, finished on the event loop."""
     while inspect.isawaitable(value):
         value = await value
+        if type(value) in PLAIN:
+            return value
     items = []
     if isinstance(value, AsyncIterator):
         async for item in value:

@@ -27,10 +27,17 @@ from typing import Any
 import anyio.to_thread
 
 from .depends import Dependency
-from .finishing import finish, finish_async
+from .finishing import PLAIN, finish, finish_async
 
 CONTEXT = "toolweave context"
 """The keyword for the `Context` when only factories take it. No parameter can have this name."""
+
+_Made = dict[object, Any]
+"""What the factories have made in one attempt, by `Dependency.key`."""
+
+# Each makes a context manager of a generator that exists already.
+_managed = contextmanager(lambda generator: generator)
+_managed_async = asynccontextmanager(lambda generator: generator)
 
 
 class Injector:
@@ -67,74 +74,54 @@ class Injector:
         """What calls `fn` with the model's arguments and the dependencies."""
 
         def run(**arguments: Any) -> Any:
-            return self._run_in_thread(fn, arguments, _Values(self._context_in(arguments)))
+            return self._run_in_thread(fn, arguments, self._context_in(arguments), {})
 
-        async def run_async(**arguments: Any) -> Any:
-            return await self._run_on_loop(fn, arguments, _Values(self._context_in(arguments)))
-
-        return run_async if self.is_async else run
+        return partial(self._run_on_loop, fn) if self.is_async else run
 
     def _context_in(self, arguments: dict[str, Any]) -> Any:
         return arguments.pop(CONTEXT, None) or arguments.get(self.context or CONTEXT)
 
     def _run_in_thread(
-        self, fn: Callable[..., Any], arguments: dict[str, Any], values: "_Values"
+        self, fn: Callable[..., Any], arguments: dict[str, Any], context: Any, made: _Made
     ) -> Any:
         with ExitStack() as stack:
-            for dependency in self._in_thread:
-                if dependency not in values:
-                    values[dependency] = _enter(dependency, values.call(dependency), stack)
-            value = finish(fn(**arguments, **values.of(self._dependencies)))
+            for one in self._in_thread:
+                if one.key not in made:
+                    made[one.key] = _enter(one, _call(one, context, made), stack)
+            value = finish(fn(**arguments, **_values(self._dependencies, made)))
             if inspect.isawaitable(value):  # a sync wrapper of an async tool, which is yet to run
                 return _within(stack.pop_all(), value)
             return value
 
-    async def _run_on_loop(
-        self, fn: Callable[..., Any], arguments: dict[str, Any], values: "_Values"
-    ) -> Any:
+    async def _run_on_loop(self, fn: Callable[..., Any], /, **arguments: Any) -> Any:
+        context = self._context_in(arguments)
+        made: _Made = {}
         # The scope is opened first, since a factory may hold a scope of its own until teardown.
         with anyio.CancelScope() as scope:
             async with AsyncExitStack() as stack:
                 try:
-                    for dependency in self._on_loop:
-                        if dependency not in values:
-                            made = values.call(dependency)
-                            values[dependency] = await _enter_async(dependency, made, stack)
+                    for one in self._on_loop:
+                        if one.key not in made:
+                            made[one.key] = await _enter_async(
+                                one, _call(one, context, made), stack
+                            )
                     if self._tool_is_async:
-                        value = fn(**arguments, **values.of(self._dependencies))
+                        value = await fn(**arguments, **_values(self._dependencies, made))
                     else:
-                        work = partial(self._run_in_thread, fn, arguments, values)
+                        work = partial(self._run_in_thread, fn, arguments, context, made)
                         value = await _to_its_end(work, self._thread)
-                    return await finish_async(value)
+                    return value if type(value) in PLAIN else await finish_async(value)
                 finally:
                     scope.shield = True  # a cancelled call must still roll back
 
 
-class _Values:
-    """What the factories have made in one attempt."""
+def _call(dependency: Dependency, context: Any, made: _Made) -> Any:
+    contexts = dict.fromkeys(dependency.context, context)
+    return dependency.factory(**contexts, **_values(dependency.needs, made))
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self._made: dict[object, Any] = {}
 
-    def _key(self, dependency: Dependency) -> object:
-        # Bound methods are equal without being identical, and other callables may be unhashable.
-        factory = dependency.factory
-        shared = factory if inspect.ismethod(factory) else id(factory)
-        return shared if dependency.shared else dependency
-
-    def __contains__(self, dependency: Dependency) -> bool:
-        return self._key(dependency) in self._made
-
-    def __setitem__(self, dependency: Dependency, value: Any) -> None:
-        self._made[self._key(dependency)] = value
-
-    def of(self, dependencies: Mapping[str, Dependency]) -> dict[str, Any]:
-        return {name: self._made[self._key(one)] for name, one in dependencies.items()}
-
-    def call(self, dependency: Dependency) -> Any:
-        context = dict.fromkeys(dependency.context, self._context)
-        return dependency.factory(**context, **self.of(dependency.needs))
+def _values(dependencies: Mapping[str, Dependency], made: _Made) -> dict[str, Any]:
+    return {name: made[one.key] for name, one in dependencies.items()}
 
 
 def _in_order(dependencies: Iterable[Dependency]) -> list[Dependency]:
@@ -152,7 +139,7 @@ def _as_is(dependency: Dependency, made: Any) -> bool:
 def _enter(dependency: Dependency, made: Any, stack: ExitStack | AsyncExitStack) -> Any:
     """The value that a factory's result stands for. Its teardown goes on `stack`."""
     if isinstance(made, Generator):
-        manager: Any = contextmanager(lambda: made)()
+        manager: Any = _managed(made)
     elif not inspect.iscoroutine(made) and _as_is(dependency, made):
         return made
     elif isinstance(made, AbstractContextManager):
@@ -165,31 +152,38 @@ def _enter(dependency: Dependency, made: Any, stack: ExitStack | AsyncExitStack)
         raise TypeError("a sync tool's async dependency needs a factory written with `async def`")
     else:
         return made
-    value = manager.__enter__()
-
-    def leave(*exception: Any) -> None:
-        manager.__exit__(*exception)
-
-    stack.push(leave)
-    return value
+    return stack.enter_context(_Unswallowing(manager))
 
 
 async def _enter_async(dependency: Dependency, made: Any, stack: AsyncExitStack) -> Any:
     if inspect.iscoroutine(made):
         return await made
     if isinstance(made, AsyncGenerator):
-        manager: Any = asynccontextmanager(lambda: made)()
+        manager: Any = _managed_async(made)
     elif isinstance(made, AbstractAsyncContextManager) and not _as_is(dependency, made):
         manager = made
     else:
         return _enter(dependency, made, stack)
-    value = await manager.__aenter__()
+    return await stack.enter_async_context(_Unswallowing(manager))
 
-    async def leave(*exception: Any) -> None:
-        await manager.__aexit__(*exception)
 
-    stack.push_async_exit(leave)
-    return value
+class _Unswallowing:
+    """A context manager, sync or async, whose exit cannot swallow an exception."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        return self._manager.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._manager.__exit__(*exception)
+
+    def __aenter__(self) -> Any:
+        return self._manager.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._manager.__aexit__(*exception)
 
 
 async def _within(stack: ExitStack, rest: Any) -> Any:

@@ -77,3 +77,16 @@ async def test_call_next_is_awaited_for_one_that_forgot_to():
 
     orchestrator = Orchestrator([sleeper("write", **WRITE)], middleware=[forgetful])
     assert (await orchestrator.run(calls("write")))[0].value == "k"
+
+
+@pytest.mark.parametrize("declared", [WRITE, {"reads": "k"}])
+@virtual
+async def test_each_call_of_the_tool_gets_the_arguments_as_they_were_written(declared):
+    async def consume(items: list[int]) -> int:
+        return items.pop()
+
+    async def twice(request, call_next):
+        return [await call_next(), await call_next()]
+
+    orchestrator = Orchestrator([tool(consume, **declared)], middleware=[twice])
+    assert (await orchestrator.run(calls(("consume", {"items": [1, 2]}))))[0].value == [2, 2]
