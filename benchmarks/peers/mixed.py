@@ -42,33 +42,37 @@ def arguments(call: Call) -> Any:
     return json.loads(str(call.arguments))
 
 
-def reference(calls: Sequence[Call]) -> tuple[float, dict[int, str]]:
-    """The longest chain's seconds, and what each call sees in a serial run."""
+def reference(calls: Sequence[Call], took: dict[int, float]) -> tuple[float, dict[int, str]]:
+    """The longest chain, given what each call `took`, and what each sees in a serial run."""
     written: dict[str, float] = defaultdict(float)
     touched: dict[str, float] = defaultdict(float)
     texts: dict[str, str] = defaultdict(str)
     seen = {}
     for call in calls:
-        path, n, ms = arguments(call).values()
+        path, n, _ = arguments(call).values()
         seen[n] = texts[path]
         if call.name == "edit":
-            written[path] = touched[path] = touched[path] + ms
+            written[path] = touched[path] = touched[path] + took[n]
             texts[path] += f"{n};"
         else:
-            touched[path] = max(touched[path], written[path] + ms)
-    return max(touched.values()) / 1000, seen
+            touched[path] = max(touched[path], written[path] + took[n])
+    return max(touched.values()), seen
 
 
-def runners(folder: Path, seen: dict[int, str]) -> dict[str, Runner]:
+def runners(folder: Path, seen: dict[int, str], took: dict[int, float]) -> dict[str, Runner]:
     async def read(path: str, n: int, ms: float) -> str:
         """Read a file."""
+        began = time.perf_counter()
         seen[n] = (folder / path).read_text()
         await asyncio.sleep(ms / 1000)
+        took[n] = time.perf_counter() - began
         return seen[n]
 
     async def edit(path: str, n: int, ms: float) -> str:
         """Add to a file."""
+        began = time.perf_counter()
         (folder / path).write_text(await read(path, n, ms) + f"{n};")
+        took[n] = time.perf_counter() - began
         return "done"
 
     async def lock_per_key(calls: Sequence[Call]) -> None:
@@ -92,36 +96,50 @@ def runners(folder: Path, seen: dict[int, str]) -> dict[str, Runner]:
     }
 
 
-async def total(name: str, batches: list[list[Call]]) -> str | float:
-    """Seconds for all the batches, or a note that a call saw what no serial run shows it."""
-    seconds = 0.0
+async def timed(name: str, batches: list[list[Call]]) -> str:
+    """Mean ms and their ratio to the longest chain, unless a call saw what it should not have.
+
+    The chain is made of the time spent inside the tools in this very run. A sleep overshoots by
+    about a millisecond, which is the event loop's doing and not the runner's.
+    """
+    seconds = chain = 0.0
     seen: dict[int, str] = {}
+    took: dict[int, float] = {}
     with tempfile.TemporaryDirectory() as folder:
-        run = runners(Path(folder), seen)[name]
+        run = runners(Path(folder), seen, took)[name]
         for index, calls in enumerate([batches[0][:2], *batches]):
             for n in range(FILES):
                 Path(folder, f"{n}.txt").write_text("")
             seen.clear()
             began = time.perf_counter()
             await run(calls)
-            seconds += (time.perf_counter() - began) * bool(index)  # the first only warms up
-            if seen != reference(calls)[1]:
+            spent = time.perf_counter() - began
+            longest, expected = reference(calls, took)
+            if seen != expected:
                 return "wrong"
-    return seconds
+            if index:  # the first only warms up
+                seconds, chain = seconds + spent, chain + longest
+    return f"{seconds / len(batches) * 1000:.0f} ({seconds / chain:.3f})"
+
+
+def asked_for(batches: list[list[Call]]) -> str:
+    """Mean ms of the longest chain, if every sleep took just what it was asked to."""
+    chains = [
+        reference(calls, {one["n"]: one["ms"] for one in map(arguments, calls)})[0]
+        for calls in batches
+    ]
+    return f"{sum(chains) / len(chains):.0f}"
 
 
 async def main() -> None:
-    names = list(runners(Path(), {}))
-    rows: list[list[str]] = [[name] for name in ("The longest chain", *names)]
-    for edits, files in SHAPES.values():
-        batches = [draw(seed, edits, files) for seed in range(BATCHES if 0 < edits < 1 else 3)]
-        chain = sum(reference(calls)[0] for calls in batches)
-        times = [chain, *[await total(name, batches) for name in names]]
-        for row, seconds in zip(rows, times, strict=True):
-            if not isinstance(seconds, str):
-                seconds = f"{seconds / len(batches) * 1000:.0f} ({seconds / chain:.3f})"
-            row.append(seconds)
-    title = "Mean ms per batch of 12 (times the longest chain), simulated latency"
+    shapes = [
+        [draw(seed, edits, files) for seed in range(BATCHES if 0 < edits < 1 else 3)]
+        for edits, files in SHAPES.values()
+    ]
+    rows = [["The longest chain of sleeps asked for", *map(asked_for, shapes)]]
+    for name in runners(Path(), {}, {}):
+        rows.append([name, *[await timed(name, batches) for batches in shapes]])
+    title = "Mean ms per batch of 12 (times the longest chain as run), simulated latency"
     print_table(title, ["", *SHAPES], rows)
 
 
