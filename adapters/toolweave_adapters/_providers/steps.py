@@ -70,6 +70,7 @@ class StepRunner:
         scripts: The positions of the scripts among them.
         refusals: By position, why the adapter keeps a call from running.
         answer: The final answer, if the turn's last step is a script that gave one.
+        expired: The turn was resumed too late. The journal has erased the secrets in its calls.
     """
 
     def __init__(self, settings: Settings, options: RunOptions, session: "Session | None") -> None:
@@ -78,6 +79,7 @@ class StepRunner:
         self.scripts: list[int] = []
         self.refusals: dict[int, Error] = {}
         self.answer: str | None = None
+        self.expired = False
         self._settings = settings
         self._options = options
         self._session = session
@@ -141,6 +143,7 @@ class StepRunner:
         """Resume the step that paused. What it gives says, to `restore`, which step that was."""
         with anyio.fail_after(self._step_options().get("timeout")):
             pause = await read_pause(self._settings.orchestrator, id)
+        self.expired = bool(pause.get("expired"))
         options = cast(ResumeOptions, self._step_options())
         if pause.get("driver") == RUN_SCRIPT:
             resume = partial(self._own_session().resume, id, decisions, on_event=self.emit)

@@ -178,7 +178,7 @@ class ResumedTurn:
         steps.refusals = paused.refusals
         steps.restore(paused.steps, resumed, {"attachment": lambda: _again(paused, steps.stored())})
         try:
-            await steps.run_rest(None)
+            await steps.run_rest("its approval expired" if steps.expired else None)
         finally:
             results = steps.results()
             results.attachment = paused.attachment

@@ -82,7 +82,7 @@ class OpenBatch(Batch):
 
     async def __aenter__(self) -> Self:
         run: Run = self._new_run()
-        self._local = run
+        self._local, run.is_open = run, True
         if (loading := self._take_up(run)) is not None:
             await loading
         run.begin()

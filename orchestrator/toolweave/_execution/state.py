@@ -4,6 +4,7 @@ Admission, attempts and the cache all work on this. `Run` adds the loop that dri
 """
 
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -26,7 +27,9 @@ from .lifetime import Lifetime
 T = TypeVar("T")
 
 JOURNAL_GRACE = 0.25
-"""Seconds for which a batch that is cancelled or out of time still waits for one journal write."""
+"""Seconds in all that a batch which is cancelled or out of time still waits for the journal."""
+_LEAST_GRACE = 0.02
+"""Seconds for each wait once those are spent, so that a journal can at least begin the work."""
 
 
 class RunState(Lifetime):
@@ -41,6 +44,7 @@ class RunState(Lifetime):
         keyed: Results are stored as they come, for a later run to take up.
         pending: The requests of the calls that are paused.
         driver: The name of a driver that names the calls, and resumes the batch itself.
+        is_open: Its calls are submitted one by one, and each result is handed over as it comes.
         own_flights: What it has in the cache that no other batch can use.
         withdrawn: The positions of the calls that the application has cancelled.
         nested_decisions: Answers that `resume` was given for batches inside tools, by their ids.
@@ -50,9 +54,10 @@ class RunState(Lifetime):
     driver: str | None = None
     nested_decisions: dict[str, dict[Any, Any]] | None = None
     own_flights: list[Flight] | None = None
-    hurried = False
+    hurried = is_open = False
     _writer: JournalWriter | None = None
-    _journal_waits: set[Scope] | None = None
+    _grace = JOURNAL_GRACE
+    _journal_waits: dict[Scope, float] | None = None  # each with the time at which it is cut off
 
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
         Lifetime.__init__(self, engine, options, batch_id)
@@ -164,19 +169,22 @@ class RunState(Lifetime):
         """Wait for the journal. Gives None if the batch is told to end and the journal is slow."""
         scope = self.loop.scope()
         if self._journal_waits is None:
-            self._journal_waits = set()
-        self._journal_waits.add(scope)
-        if self.hurried:
-            self.timers.at(self.now() + JOURNAL_GRACE, scope.cancel)
+            self._journal_waits = {}
+        self._journal_waits[scope] = self._cut_off(scope) if self.hurried else math.inf
         try:
             with scope:
                 return await work()
         finally:
-            self._journal_waits.discard(scope)
+            self._grace = min(self._grace, self._journal_waits.pop(scope) - self.now())
         return None
 
     def hurry(self) -> None:
         """From now on, no wait for the journal is to take long."""
         self.hurried = True
-        for scope in self._journal_waits or ():
-            self.timers.at(self.now() + JOURNAL_GRACE, scope.cancel)
+        if waits := self._journal_waits:
+            waits.update({scope: self._cut_off(scope) for scope in waits})
+
+    def _cut_off(self, wait: Scope) -> float:
+        when = self.now() + max(self._grace, _LEAST_GRACE)
+        self.timers.at(when, wait.cancel)
+        return when

@@ -124,6 +124,18 @@ class Planner(Binder):
                 self._guard(job)
         return jobs
 
+    def plan_again(self, old: Job) -> Job:
+        """A job in this one's place, as its call was written. Its sources have had their turn."""
+        job = self._admit(Call(old.call.id, old.name, old.text))
+        job.position, job.order, job.preconditions = old.position, old.order, old.preconditions
+        self.jobs[old.position - 1] = self.jobs.pop()
+        self._by_id = None
+        if self._referring:
+            self._link(self._referring.pop())
+        if job.links is not None:
+            self._inherit(job, job.links)
+        return job
+
     def keys_of(self, call: Call, unknown: Collection[str]) -> Sequence[Claim]:
         """The keys of a call on its own. They widen for references and for `unknown` parameters."""
         job = self._admit(call)

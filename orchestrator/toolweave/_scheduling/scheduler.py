@@ -17,7 +17,7 @@ Rules:
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from operator import attrgetter
 
@@ -200,6 +200,26 @@ class Scheduler:
     def withdraw(self, step: Step, error: Error) -> None:
         """As the batch ends: nothing will come of this step's pause after all."""
         step.provisional, step.error = False, error
+
+    def retract(self, steps: Collection[Step], add_again: Callable[[], None]) -> None:
+        """Forget steps that are not running, among them all that use them or are their items.
+
+        Args:
+            steps: None is a write that has left the table.
+            add_again: Adds new steps in their places, before any other can move up.
+        """
+        woken: list[Step] = []
+        for step in steps:
+            self.unanswered -= not step.answered
+            if step.state is not GONE:
+                woken += self._table.remove(step.order)
+            step.answered, step.state = True, GONE
+        self.steps[:] = [step for step in self.steps if step not in steps]
+        for step in self.steps:
+            if step.dependents:
+                step.dependents = [one for one in step.dependents if one not in steps]
+        add_again()
+        self._advance(woken)
 
     def release(self, step: Step) -> None:
         """An answered step has no more reason to keep its place."""
