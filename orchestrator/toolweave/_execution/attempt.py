@@ -317,7 +317,7 @@ class Attempt:
         call.live = () if len(call.live) == 1 else _without(call.live, self)
         may_yet_land = False
         if self.began is not None:
-            run.engine.shared.cache.invalidate(call.job.keys)
+            run.engine.shared.cache.invalidate(call.job)
             if call.unknown is not None and retry_in is None and (error or call.strays):
                 may_yet_land = self.full_grant() is not None
         if self._hold:

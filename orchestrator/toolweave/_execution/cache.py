@@ -14,12 +14,17 @@ from typing import Any
 
 from .._base.calls import Result
 from .._loop.forks import reset_after_fork
+from .._planning.job import Job
 from .._scheduling.bucket import NEVER
 from .._scheduling.claim_table import ClaimTable
 from .._scheduling.claims import READ, USE, Claim
+from .._scheduling.keys import ALL_FILES
 
 _MAX_ENTRIES = 10_000
 _MAX_SIZE = 64_000_000
+
+_READING_FILES: "weakref.WeakValueDictionary[int, ResultCache]" = weakref.WeakValueDictionary()
+"""The caches that may hold a file's content. Files are the same for every orchestrator."""
 
 Member = Callable[[], None]
 """A call in a flight. Calling it, from any thread, tells the call to look at the flight again."""
@@ -72,6 +77,8 @@ class ResultCache:
     ) -> Flight:
         """The flight of the calls with this key and this very `deps` object."""
         key = key, id(deps)
+        if _files(claims):
+            _READING_FILES[id(self)] = self
         with self._lock:
             flight = self._flights.get(key)
             if not flight or flight.expires <= now or flight.deps() is not deps or flight.lost():
@@ -119,12 +126,19 @@ class ResultCache:
                 break
             other()
 
-    def invalidate(self, claims: Sequence[Claim]) -> None:
-        """A call that changes things has ended. Reads that began before are not kept or joined."""
+    def invalidate(self, job: Job) -> None:
+        """A call has ended. Earlier reads of what it has changed are not kept or joined."""
         if self._flights:
-            with self._lock:
-                for flight in set(self._table.opposing([one for one in claims if one[1] != READ])):
-                    self._drop(flight)
+            self._drop_opposed(job.keys)
+        if job.writes and _READING_FILES and (files := _files(job.keys)):
+            for reference in _READING_FILES.valuerefs():
+                if (other := reference()) is not None:
+                    other._drop_opposed(files)
+
+    def _drop_opposed(self, claims: Sequence[Claim]) -> None:
+        with self._lock:
+            for flight in set(self._table.opposing([one for one in claims if one[1] != READ])):
+                self._drop(flight)
 
     def forget(self, flights: Sequence[Flight]) -> None:
         """No call will join these again."""
@@ -151,6 +165,10 @@ class ResultCache:
             del self._flights[flight.key]
             self._table.remove(flight.order)
             self._size -= flight.size
+
+
+def _files(claims: Sequence[Claim]) -> list[Claim]:
+    return [claim for claim in claims if claim[0][:1] == ALL_FILES]
 
 
 def _landed() -> None:

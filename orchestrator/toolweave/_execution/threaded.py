@@ -58,6 +58,6 @@ def _ended(run: RunState, call: CallState, grant: Grant) -> None:
             run.scheduler.release(call.step)
             run.pump()
 
-    run.engine.shared.cache.invalidate(call.job.keys)
+    run.engine.shared.cache.invalidate(call.job)
     grant.release()
     run.loop.call(tell_batch)

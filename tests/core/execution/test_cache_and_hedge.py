@@ -158,3 +158,25 @@ async def test_thousands_of_followers_are_answered_when_their_leader_is_cut_shor
     runs = [orchestrator.run(calls(A), timeout=0.5), orchestrator.run(calls(*[A] * 3000))]
     leader, followers = await together(*runs)
     assert (codes(leader), set(codes(followers))) == (["timeout"], {"rate_limited"})
+
+
+@virtual
+async def test_a_file_that_another_orchestrator_writes_is_read_afresh(tmp_path):
+    reads = []
+
+    @tool(reads="file:{path}", root=tmp_path, cache=60)
+    async def read(path: str):
+        reads.append(path)
+        return (tmp_path / path).read_text()
+
+    @tool(writes="file:{path}", root=tmp_path, confirm=False)
+    async def write(path: str, text: str):
+        (tmp_path / path).write_text(text)
+
+    reader, writer = Orchestrator([read]), Orchestrator([write])
+    await writer.run(calls(*[("write", {"path": path, "text": "old"}) for path in "ab"]))
+    both = calls(*[("read", {"path": path}) for path in "ab"])
+    await reader.run(both, caller="ann")
+    await writer.run(calls(("write", {"path": "a", "text": "new"})))
+    assert [one.value for one in await reader.run(both, caller="ann")] == ["new", "old"]
+    assert sorted(reads) == ["a", "a", "b"]
