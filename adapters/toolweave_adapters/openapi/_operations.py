@@ -1,7 +1,7 @@
 """Turns an operation of the document into a tool's arguments, and notes where each one goes."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +110,10 @@ class Operations:
         accept, returns = self._reply(operation.get("responses") or {})
         schema = self._requests.of_arguments(properties, required)
         return Operation(method, path, parameters, body, accept, schema, returns)
+
+    def trim(self, operations: Iterable[Operation]) -> None:
+        """Keep the schemas of these operations' arguments to a size that they can have together."""
+        self._requests.trim([operation.schema for operation in operations])
 
     def _parameters(self, path: str, item: Node, operation: Node) -> list[Node]:
         # A path's variables come first, to keep their names, and count even if undeclared.

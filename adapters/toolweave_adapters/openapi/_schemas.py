@@ -5,8 +5,13 @@ A tool's schema stands alone, so each component that it uses is copied under its
 """
 
 import re
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from itertools import islice
 from typing import Any
+
+from toolweave.lowlevel import secret_keys
 
 from ._spec import Node, resolved, target_of
 
@@ -28,6 +33,8 @@ _MAX_VALUES = 200_000
 """In one schema. YAML's aliases can make a small file stand for billions."""
 _REPLY_DEPTH = 3
 """How many `$ref`s deep a reply is described. In some APIs every component leads to all others."""
+_MAX_COPIES, _LEAST_COPIES = 5000, 8
+"""Of components, in the arguments of all tools together; and the least that one tool may have."""
 
 
 class Schemas:
@@ -39,7 +46,8 @@ class Schemas:
         self._never_sent = "writeOnly" if replies else "readOnly"
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
-        self._components: dict[str, tuple[Any, list[str]]] = {}
+        self._components: dict[str, tuple[Any, list[str]]] = {}  # by name
+        self._has_negated_component = False
         self._values_left = 0
 
     def standalone(self, schema: Any) -> Schema:
@@ -53,6 +61,34 @@ class Schemas:
         root = {"type": "object", "properties": named, "required": required}
         return self._with_definitions(root, pointers)
 
+    def trim(self, schemas: Collection[Schema]) -> None:
+        """If these hold too many components in all, cut the farthest ones from the largest.
+
+        Where every component leads to all others, each tool would else hold the whole document.
+        What is cut admits any value, and is left for the server to check.
+        """
+        sizes = [len(schema.get("$defs", ())) for schema in schemas]
+        if sum(sizes) <= _MAX_COPIES or self._has_negated_component:
+            return
+        too_many = bisect_right(
+            range(max(sizes)), _MAX_COPIES, key=lambda most: sum(min(one, most) for one in sizes)
+        )
+        most = max(too_many - 1, _LEAST_COPIES)
+        for schema, size in zip(schemas, sizes, strict=True):
+            if size > most:
+                # The nearest come first. Those that the arguments name themselves always stay.
+                own = repr(schema["properties"]).count("'$ref'")
+                kept = dict(islice(schema["$defs"].items(), max(most, own)))
+                used = (self._names[one] for name in kept for one in self._components[name][1])
+                schema["$defs"] = dict.fromkeys(used, self._anything) | kept
+
+    @cached_property
+    def _anything(self) -> Schema:
+        """Stands for a component that was cut. It names the secrets that may be in one."""
+        definitions = {name: schema for name, (schema, _) in self._components.items()}
+        secrets = {name: {"writeOnly": True} for name in secret_keys({"$defs": definitions})}
+        return {"additionalProperties": True} | ({"properties": secrets} if secrets else {})
+
     def _with_definitions(self, root: Schema, pointers: list[str]) -> Schema:
         definitions: Schema = {}
         depth = 1
@@ -63,9 +99,9 @@ class Schemas:
                     continue
                 definitions[name] = {}
                 if not self._replies or depth <= _REPLY_DEPTH:
-                    if pointer not in self._components:
-                        self._components[pointer] = self._convert(target_of(pointer, self._spec))
-                    definitions[name], used = self._components[pointer]
+                    if name not in self._components:
+                        self._components[name] = self._convert(target_of(pointer, self._spec))
+                    definitions[name], used = self._components[name]
                     deeper += used
             pointers, depth = deeper, depth + 1
         return {**root, "$defs": definitions} if definitions else root
@@ -92,7 +128,10 @@ class Schemas:
                 pointers.append(str(held))
                 copy[keyword] = f"#/$defs/{self._name(str(held))}"
             elif keyword in _HOLD_SCHEMAS:
+                before = len(pointers)
                 copy[keyword] = self._schema(held, pointers)
+                # There, a component that admitted more would make the whole admit less.
+                self._has_negated_component |= keyword in ("not", "if") and len(pointers) > before
             elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(held, Mapping):
                 kept = (name for name in held if name not in unsent)
                 copy[keyword] = {str(name): self._schema(held[name], pointers) for name in kept}

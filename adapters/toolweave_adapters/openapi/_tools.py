@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -94,6 +95,10 @@ def load_tools(
     operation is left out if it needs one, or has `servers` of its own that are neither the
     document's nor the client's. TRACE, callbacks and webhooks give no tools.
 
+    Each tool holds a copy of the components that its arguments lead to. Past 5,000 copies in all,
+    the tools with the most keep only their nearest, and leave the rest for the server to check.
+    Loading fewer operations, with `only`, keeps more.
+
     Args:
         spec: An OpenAPI 3.0 or 3.1 document, or the path of a JSON or YAML file.
         client: Sends the requests, all of them below its `base_url`. It brings the credentials and
@@ -120,21 +125,31 @@ def load_tools(
     key = "api:" + re.sub(r"[:/{}]", "_", client.base_url.netloc.decode())
     prefix = f"{prefix}_" if prefix and prefix[-1].isalnum() else prefix or ""
 
-    tools = []
+    base_url = str(client.base_url.copy_with(userinfo=b""))
+    read = {}
     for name in _chosen(entries, only):
-        entry = entries[name]
-        try:
-            _check_server(entry, document, str(client.base_url.copy_with(userinfo=b"")))
-            operation = operations.read(*entry)
+        with _leaving_out_if_malformed(entries[name]):
+            _check_server(entries[name], document, base_url)
+            read[name] = operations.read(*entries[name])
+    operations.trim(read.values())
+    tools = []
+    for name, operation in read.items():
+        with _leaving_out_if_malformed(entries[name]):
             call = _function(client, routes, operation, max_reply_size)
-            defaults = _defaults(prefix + name, entry, operation, key)
+            defaults = _defaults(prefix + name, entries[name], operation, key)
             tools.append(_make_tool(call, defaults, declared[name], key))
-        except _BadDeclaration as error:
-            raise error.cause from None
-        except _MALFORMED as error:
-            # One broken operation must not cost the user the others.
-            warnings.warn(f"OpenAPI: left out {entry.method} {entry.path}: {error}", stacklevel=2)
     return tools
+
+
+@contextmanager
+def _leaving_out_if_malformed(entry: _Entry) -> Iterator[None]:
+    """One broken operation must not cost the user the others."""
+    try:
+        yield
+    except _BadDeclaration as error:
+        raise error.cause from None
+    except _MALFORMED as error:
+        warnings.warn(f"OpenAPI: left out {entry.method} {entry.path}: {error}", stacklevel=4)
 
 
 def _entries(spec: Node) -> Iterator[_Entry]:

@@ -4,11 +4,12 @@ import json
 import sys
 from datetime import date
 
+import anyio
 import httpx
 import pytest
 
 from toolweave import Call, Orchestrator
-from toolweave_adapters.openapi import load_tools
+from toolweave_adapters.openapi import _schemas, load_tools
 
 TEXT = {"type": "string"}
 
@@ -285,3 +286,35 @@ def test_other_mistakes_are_named(api, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "yaml", None)
     with pytest.raises(ImportError, match=r"toolweave\[openapi\]"):
         load_tools(tmp_path / "a.yaml", api.client)
+
+
+def ring(count, **more):
+    """Each operation's body leads to every component, and the last of those has a password."""
+    schemas = {
+        f"C{n}": {"properties": {"n": {"type": "integer"}, "next": ref(f"C{(n + 1) % count}")}}
+        for n in range(count)
+    }
+    schemas[f"C{count - 1}"]["properties"] |= {"pin": {**TEXT, "format": "password"}, **more}
+    bodies = ({"content": {"application/json": {"schema": ref(name)}}} for name in schemas)
+    paths = {f"/{n}": {"post": {"requestBody": body}} for n, body in enumerate(bodies)}
+    return {"openapi": "3.1.0", "paths": paths, "components": {"schemas": schemas}}
+
+
+def test_components_that_all_lead_to_each_other_are_not_copied_into_every_tool(api, monkeypatch):
+    def nested(depth, innermost):
+        return {"next": nested(depth - 1, innermost)} if depth else innermost
+
+    def error_of(arguments):
+        return orchestrator.run_sync([Call("a", "post_0", arguments)])[0].error
+
+    monkeypatch.setattr(_schemas, "_MAX_COPIES", 300)
+    tools = load_tools(ring(30), api.client)
+    orchestrator = Orchestrator(tools, approve=lambda request: True)
+    assert {len(one.schema["$defs"]) for one in tools} == {11}  # ten, and one for the rest
+    assert error_of(nested(10, {"n": "x"})).code == "invalid_arguments"
+    assert error_of(deep := nested(29, {"n": 1, "pin": "hunter2"})) is None
+    assert json.loads(api.sent[-1].content) == deep
+    assert "hunter2" not in repr(anyio.run(orchestrator.journal.audit))
+    assert len(load_tools(ring(30), api.client, only=["post_0"])[0].schema["$defs"]) == 30
+    negated = ring(30, other={"not": ref("C0")})
+    assert len(load_tools(negated, api.client)[0].schema["$defs"]) == 30
