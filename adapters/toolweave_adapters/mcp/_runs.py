@@ -95,9 +95,10 @@ class ScriptRun:
         self._options = options
 
     def claims(self) -> list[Claim]:
-        """Its calls are known only as it runs, so it claims what an undeclared tool would."""
-        reads_only = all(one.read_only for one in self._orchestrator.offered())
-        stand_in = _ANY_READ if reads_only else _ANY_WRITE
+        """Its calls are known only as it runs, so it claims to read or to write everything."""
+        from ..scripts._functions import may_write
+
+        stand_in = _ANY_WRITE if may_write(self._code, self._orchestrator.offered()) else _ANY_READ
         return self._orchestrator.with_tools([stand_in]).plan([Call("", stand_in.name)]).claims
 
     async def answer(self, host: Host) -> types.CallToolResult:

@@ -5,6 +5,7 @@ import json
 import keyword
 import math
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -23,6 +24,8 @@ PREDEFINED = frozenset({"asyncio", "ToolError"})
 # Monty would call its own `open` or `sum` without asking the host. The list leaves out what `site`
 # adds, such as `help`, so that it is the same in every process.
 BUILTINS = frozenset(vars(builtins)) - {"help", "exit", "quit", "copyright", "credits", "license"}
+BY_NAME = frozenset({"eval", "exec", "globals", "locals", "vars", "dir"})
+"""These reach variables and tools whose names are not in a script's text."""
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 _DEEPEST = 190
@@ -70,6 +73,14 @@ def functions_of(tools: Iterable[AnyTool], final_answer: bool) -> dict[str, Func
     taken = BUILTINS | PREDEFINED | ({FINAL_ANSWER} if final_answer else set())
     names = _python_names(by_name, taken)
     return {python: Function(python, by_name[name]) for python, name in names.items()}
+
+
+def may_write(code: str, tools: Iterable[AnyTool]) -> bool:
+    """Whether the first script of a session could call any of these tools that do not only read."""
+    writes = {name for name, one in functions_of(tools, False).items() if not one.always_reads}
+    # Python normalises names, and they may hold accents that `\w` does not match.
+    words = re.findall(r"(?:\w|[^\0-\x7f])+", unicodedata.normalize("NFKC", code))
+    return bool(writes) and not (writes | BY_NAME).isdisjoint(words)
 
 
 def types_with(attribute: str) -> tuple[str, ...]:

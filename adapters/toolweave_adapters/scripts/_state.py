@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 from pydantic_monty import __version__ as MONTY
 
+from ._functions import BY_NAME
 from ._interpret import PRELUDE, Rest, interpret
 from ._limits import Stopped
 from ._program import Program, Site
@@ -21,8 +22,6 @@ from ._workers import Worker
 
 _VERSION = 1
 _LARGEST_HISTORY = 32_000_000
-# These reach variables whose names are not in the script's text.
-_BY_NAME = frozenset({"eval", "exec", "globals", "locals", "vars", "dir"})
 
 Recorded = tuple[int, bool, str, str]
 """A question's checksum, whether the script was given a future, and the reply."""
@@ -58,7 +57,7 @@ class State:
         return bool(program.bound) or self.is_read_by(program)
 
     def is_read_by(self, program: Program) -> bool:
-        return not program.used.isdisjoint(self.names | _BY_NAME if self.names else ())
+        return not program.used.isdisjoint(self.names | BY_NAME if self.names else ())
 
     def after(self, id: str, script: Script, program: Program, image: bytes, failed: bool) -> Self:
         """The state that a script leaves, which touched a variable."""

@@ -75,3 +75,17 @@ async def test_scripts_share_no_variables_and_take_only_code(shop):
     assert (await host.call_tool("run_script", {"code": "secret"})).is_error
     for arguments in (None, {"code": 1}, {"code": "1", "more": 2}):
         assert body(await host.call_tool("run_script", arguments))["error"] == "invalid_arguments"
+
+
+async def test_scripts_that_name_no_write_run_side_by_side():
+    both = asyncio.Barrier(2)
+
+    @tool(read_only=True)
+    async def meet() -> None:
+        await both.wait()
+
+    server = create_server(Orchestrator([meet, tool(lambda: None, name="wipe")]), scripts=True)
+    async with Client(server) as host:
+        with anyio.fail_after(30):
+            scripts = (host.call_tool("run_script", {"code": "meet()"}) for _ in range(2))
+            assert not any(one.is_error for one in await asyncio.gather(*scripts))
