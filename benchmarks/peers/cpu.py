@@ -20,16 +20,17 @@ from .cpu_cases import (
     get_order_sync,
     prepare,
 )
-from .cpu_peers import Answers, anthropic_runner, haystack_agent
+from .cpu_peers import Answers, anthropic_runner, by_hand, haystack_agent
 from .measure import Work, cpu_seconds, print_table
 
-HAYSTACK, ANTHROPIC = "haystack", "anthropic"
+HAYSTACK, ANTHROPIC, BY_HAND = "haystack", "anthropic", "`asyncio.gather`"
 TIMED = {
     "langgraph": "`ToolNode.ainvoke`",
     "pydantic-ai": "A run, up to its first request",
     "openai-agents": "A run of one turn",
     HAYSTACK: "A run of one turn; it checks no arguments",
     ANTHROPIC: "The tool step alone, on parsed arguments; one call at a time",
+    BY_HAND: "Parse, validate, call and dump, with no order and no errors",
 }
 FRAMEWORKS = f"the cheapest of {', '.join(PEERS)}"
 
@@ -44,6 +45,7 @@ async def measure(function: Callable[..., Any], cases: Sequence[str], size: int)
         peers[HAYSTACK] = haystack_agent(function, calls)
         if function is get_order:  # its async runner refuses a sync tool
             peers[ANTHROPIC] = await stack.enter_async_context(anthropic_runner(function, calls))
+            peers[BY_HAND] = by_hand(function, calls)
         for answers in peers.values():
             assert ["shipped" in text for text in await answers()] == [True] * size
         works: dict[str, Work] = {**peers, **{case: await prepare(case, size) for case in cases}}

@@ -1,9 +1,10 @@
-"""The two cheapest tool runners that we know of: Haystack's agent and Anthropic's SDK.
+"""The cheapest tool runners that we know of: Haystack's agent, Anthropic's SDK, and none at all.
 
 toolweave has no drop-in for them, so they are not among `toolweave_harness.peers`. Each function
 prepares one batch, and gives the work that answers it with the results' text. No model is called.
 """
 
+import asyncio
 import functools
 import json
 import os
@@ -11,9 +12,26 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from pydantic import validate_call
+from pydantic_core import from_json, to_json
+
 from toolweave import Call
 
 Answers = Callable[[], Awaitable[list[str]]]
+
+
+def by_hand(function: Callable[..., Awaitable[Any]], calls: Sequence[Call]) -> Answers:
+    """The least that overlaps calls. It keeps no order, and one failure loses every result."""
+    validated = validate_call(function)
+
+    async def answer(call: Call) -> dict[str, str]:
+        value = await validated(**from_json(str(call.arguments)))
+        return {"role": "tool", "tool_call_id": call.id, "content": to_json(value).decode()}
+
+    async def answers() -> list[str]:
+        return [message["content"] for message in await asyncio.gather(*map(answer, calls))]
+
+    return answers
 
 
 def haystack_agent(function: Callable[..., Any], calls: Sequence[Call]) -> Answers:
