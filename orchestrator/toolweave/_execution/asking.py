@@ -12,6 +12,7 @@ from .._permissions.policy import apply_policy, request_for
 from .._planning.redaction import revealed
 from .admission import refusal_of
 from .call_state import CallState
+from .redoing import redo_stale
 from .replay import stored_decision
 from .state import RunState
 
@@ -49,12 +50,15 @@ async def _await_decision(run: RunState, call: CallState, ruled_on: object) -> N
 
 def _decided(run: RunState, call: CallState, decision: Decision, ruled_on: object) -> None:
     """`ruled_on` is the arguments that the policy saw, which may not be those that are to run."""
-    call.decision = decision
+    call.decision, keys = decision, call.job.keys
     error = denial(decision)
     if error is None and decision.arguments is not None:
         error = change_arguments(run, call, decision)
-    if error is None and run.policy is not None and call.job.arguments is not ruled_on:
-        call.task = run.in_background(partial(_consult_again, run, call))
+    # An open batch has handed its results over, and cannot take them back.
+    moved = call.job.keys != keys and not run.is_open
+    unruled = run.policy is not None and call.job.arguments is not ruled_on
+    if error is None and (moved or unruled):
+        call.task = run.in_background(partial(_follow_change, run, call, moved))
     else:
         _go_on(run, call, error)
 
@@ -78,11 +82,14 @@ def change_arguments(run: RunState, call: CallState, decision: Decision) -> Erro
     return None
 
 
-async def _consult_again(run: RunState, call: CallState) -> None:
-    assert run.policy is not None
-    ruling = await apply_policy(run.policy, run.info, call)
-    if not call.step.answered:  # if the policy asks, that has just been answered
-        _go_on(run, call, ruling if isinstance(ruling, Error) else None)
+async def _follow_change(run: RunState, call: CallState, moved: bool) -> None:
+    """Put the new arguments to the policy. If it asks, that has just been answered."""
+    ruling = "" if run.policy is None else await apply_policy(run.policy, run.info, call)
+    error = ruling if isinstance(ruling, Error) else None
+    if moved and error is None:
+        await redo_stale(run, call)
+    if not call.step.answered:
+        _go_on(run, call, error)
 
 
 def _go_on(run: RunState, call: CallState, error: Error | None) -> None:

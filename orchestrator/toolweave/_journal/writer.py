@@ -167,7 +167,7 @@ class JournalWriter:
         if self.locked and call.place:
             error, place = result.error, call.place
             unrun = is_skip(result) or (error is not None and error.code == "cancelled")
-            if unrun and f"result:{place}" in self.stored.entries:
+            if unrun and self.stored.entries.get(f"result:{place}"):
                 self._left_open |= cut_short
                 return
             if error is None or not (cut_short or _for_now(call, error)):
@@ -179,6 +179,11 @@ class JournalWriter:
                     self._entries[f"intent:{place}"] = ""
         if event := event_of(call, result):
             self._audit(call, event, result)
+
+    def forget_result(self, call: CallRecord) -> None:
+        """The call is to run again. That is stored no later than the next write's intent."""
+        name = f"result:{call.place}"
+        self._entries[name] = self.stored.entries[name] = ""
 
     def _audit(self, call: CallRecord, event: str, result: Result | None) -> None:
         if self._postponed is not None:

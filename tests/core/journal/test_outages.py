@@ -92,7 +92,7 @@ async def test_a_timeout_bounds_the_wait_for_any_journal():
         began = anyio.current_time()
         results = await orchestrator.run(calls(name), timeout=5, key=key)
         assert (codes(results), results.pending, ran) == ([code], (), [])
-        assert anyio.current_time() - began <= 6
+        assert anyio.current_time() - began <= 5.35  # the quarter of a second is for all waits
 
 
 def test_a_locked_file_runs_no_write_and_frees_the_key_afterwards(tmp_path):
