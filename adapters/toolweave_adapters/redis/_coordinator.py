@@ -4,7 +4,7 @@ import math
 import os
 import weakref
 
-from toolweave.lowlevel import Lease, LeaseRequest, require_positive, result_of
+from toolweave.lowlevel import LeaseRequest, require_positive, result_of
 
 from ._lease import RedisLease
 from ._server import pool_for, prefix_for
@@ -53,7 +53,7 @@ class RedisCoordinator:
         self._settings = pool_for(url, timeout), prefix_for(namespace, "gate1"), lease, timeout
         self._workers: dict[int, Worker] = {}
 
-    async def acquire(self, request: LeaseRequest) -> Lease:
+    async def acquire(self, request: LeaseRequest) -> RedisLease:
         """Take the claims and limits of `request`. An orchestrator calls it before an attempt."""
         worker = self._worker()
         lease = RedisLease(worker, request)

@@ -15,6 +15,7 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -26,7 +27,6 @@ from toolweave import Journal
 from toolweave.lowlevel import (
     IOThread,
     Record,
-    Task,
     read_record,
     require_positive,
     result_of,
@@ -243,7 +243,7 @@ class RedisJournal(Journal):
     async def _do(self, command: Command) -> Any:
         return await result_of(self._own()[0].submit(command))
 
-    def _serve(self, tasks: list[Task[Command]]) -> None:
+    def _serve(self, tasks: list[tuple[Command, Future[Any]]]) -> None:
         replies: list[Any]
         try:
             pipeline: Any = self._client.pipeline(transaction=False)

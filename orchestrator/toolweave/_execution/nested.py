@@ -6,9 +6,7 @@ note tells the model what became of the calls that waited.
 """
 
 import time
-from ast import literal_eval
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ from .._base.options import RunOptions
 from .._base.requests import Decisions, Request
 from .._journal.stored import StoredBatch
 from .._journal.upkeep import UPKEEP
+from .._permissions.approval import read_key
 from .attempt import ancestors
 from .call_state import CallState
 from .engine import Engine
@@ -135,7 +134,7 @@ def split(batch_id: str, decisions: Decisions) -> tuple[Decisions, dict[str, dic
     own: dict[Any, Any] = {}
     inner: dict[str, dict[Any, Any]] = {}
     for given, decision in decisions.items():
-        rest = key = _parsed(given)
+        rest = key = read_key(given)
         while _names_batch(rest):  # the key may have come from a batch that this one is inside
             named, rest = rest
             if named == batch_id:
@@ -145,14 +144,6 @@ def split(batch_id: str, decisions: Decisions) -> tuple[Decisions, dict[str, dic
         else:
             own[key] = decision
     return own, inner
-
-
-def _parsed(key: Any) -> Any:
-    """A key may have been through a form or JSON, as `str(key)` or as `json.dumps(key)`."""
-    if type(key) is str and key.startswith(("(", "[")) and len(key) < 1000:
-        with suppress(ValueError, SyntaxError):
-            return literal_eval(key.replace("[", "(").replace("]", ")"))
-    return key
 
 
 def _names_batch(key: Any) -> bool:

@@ -8,8 +8,7 @@ from .._base.calls import Error, Result
 from .._base.errors import CHECK
 from .._base.options import RunOptions
 from .._base.text import shorten
-from .._journal.stored import StoredBatch
-from . import nested
+from . import nested, storing
 from .attempt import Attempt
 from .call_state import CallState
 from .lifetime import LINEAGE
@@ -54,7 +53,7 @@ class Resumption(Attempt):
         options: RunOptions = {"caller": run.info.caller, "deps": run.info.deps, **own}
         inner = type(run)(engine, options, batch_id)
         inner.approve = inner.approve or run.engine.approve
-        await _check_tools(inner)
+        await storing.lock_inner(inner)
         await inner.reopen((run.nested_decisions or {}).get(batch_id, {}))
         await inner.outcome()
         return inner
@@ -69,17 +68,6 @@ class Resumption(Attempt):
             run.writer.note_nested(call, result, [])
             nested.forget(run, self._batch_ids)
         call.outcome = result
-
-
-async def _check_tools(inner: RunState) -> None:
-    """To resume with other tools would answer the approved calls `unknown_tool`, for good."""
-    entries = await inner.engine.journal.load(inner.info.id)
-    names = {one.name for one in StoredBatch(entries).pending(inner.info.id, None)}
-    if "pause" not in entries or not names <= inner.engine.config.tools.keys():
-        raise LookupError(
-            f"batch '{inner.info.id}' paused inside a tool, under an orchestrator that this "
-            "process does not know; give both one journal, and resume it with that one first"
-        )
 
 
 def _waited(inner: RunState) -> Iterator[tuple[Result, bool]]:

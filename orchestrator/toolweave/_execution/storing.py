@@ -43,14 +43,31 @@ async def claim_open_key(run: RunState) -> None:
         await claim_key(run, None)
 
 
+async def lock_inner(run: RunState) -> None:
+    """Before `reopen`, for a batch that paused inside a tool: check that its tools are here.
+
+    To resume it with others would answer the approved calls `unknown_tool`, for good.
+    """
+    async with _opening(run):
+        await _lock(run)
+        stored = run.writer.stored
+        names = {one.name for one in stored.pending(run.info.id, None)}
+        if not stored.pause or not names <= run.engine.config.tools.keys():
+            raise LookupError(
+                f"batch '{run.info.id}' paused inside a tool, under an orchestrator that this "
+                "process does not know; give both one journal, and resume it with that one first"
+            )
+
+
 async def reopen(run: RunState, decisions: Decisions) -> None:
     """Take up a paused batch, and store the decisions on it."""
     batch_id = run.info.id
     check_id(batch_id)
-    own, run.nested_decisions = nested.split(batch_id, decisions)
-    placed = by_place(own)
     async with _opening(run):
-        await _lock(run)
+        own, run.nested_decisions = nested.split(batch_id, decisions)
+        placed = by_place(own)
+        if not run.writer.locked:
+            await _lock(run)
         stored = run.writer.stored
         if not stored.pause:
             raise LookupError(f"the journal has no paused batch '{batch_id}'; it may have expired")

@@ -10,7 +10,9 @@ Rules for the answers to a paused batch:
 """
 
 import inspect
+from ast import literal_eval
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import anyio.to_thread
@@ -97,6 +99,14 @@ class Asked(NamedTuple):
     begun: bool
 
 
+def read_key(key: Any) -> Any:
+    """A `Request.key`, which may have been through a form, as `str(key)` or `json.dumps(key)`."""
+    if type(key) is str and key.startswith(("(", "[", '"')) and len(key) < 1000:
+        with suppress(ValueError, SyntaxError, TypeError):
+            return literal_eval(key.replace("[", "(").replace("]", ")"))
+    return key
+
+
 def by_place(decisions: Decisions) -> list[tuple[str, Decision]]:
     """Each decision with its call's place, such as `3` or `3.0`.
 
@@ -104,7 +114,8 @@ def by_place(decisions: Decisions) -> list[tuple[str, Decision]]:
         TypeError: One is not True, False or a `Decision`.
     """
     placed = []
-    for key, given in decisions.items():
+    for written, given in decisions.items():
+        key = read_key(written)
         if type(given.approved if isinstance(given, Decision) else given) is not bool:
             raise TypeError(f"the decision on call {key} must be True, False or a Decision")
         place = ".".join(map(str, key)) if type(key) is tuple else str(key)
