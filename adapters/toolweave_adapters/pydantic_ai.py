@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from toolweave import Orchestrator
@@ -68,6 +67,7 @@ class Toolweave(AbstractCapability[Any]):
         self._built_with: list[AbstractToolset[Any]] = []
         self._seen: set[str] = set()
         self._functions = Functions()
+        self._definitions: dict[str, tuple[object, ToolDefinition]] = {}
         # Each run's own.
         self._tools: dict[str, DeclaredTool] = {}
         self._step: Step | None = None
@@ -118,14 +118,17 @@ class Toolweave(AbstractCapability[Any]):
         self.toolbox.check(names, complete=fixed and lacking)
         self._seen.update(names)
 
-    def _shown(self, tool_def: ToolDefinition) -> ToolDefinition:
-        declared = self._tools[tool_def.name]
-        description = declared.described(tool_def.description or "", returns=tool_def.return_schema)
-        return replace(
-            tool_def,
-            parameters_json_schema=declared.shown,
-            description=description or tool_def.description,
-        )
+    def _shown(self, given: ToolDefinition) -> ToolDefinition:
+        """The definition with references admitted. It is worked out again only if it changes."""
+        declared = self._tools[given.name]
+        made_from, shown = self._definitions.get(given.name, (None, given))
+        if made_from != (declared, given):
+            text = declared.described(given.description or "", returns=given.return_schema)
+            shown = replace(
+                given, parameters_json_schema=declared.shown, description=text or given.description
+            )
+            self._definitions[given.name] = (declared, copy(given)), shown
+        return copy(shown)  # another capability may change it in place
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -165,7 +168,7 @@ class Toolweave(AbstractCapability[Any]):
         """Make a call wait for its turn."""
         if (step := self._step_of(ctx, call)) is None:
             return await handler(args)
-        return await step.execute(ctx, call, partial(handler, args))
+        return await step.execute(ctx, call, args, handler)
 
     def _step_of(self, ctx: RunContext[Any], call: ToolCallPart) -> Step | None:
         """None for a call that the model did not make, such as one from a tool's own code."""

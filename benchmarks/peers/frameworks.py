@@ -25,6 +25,7 @@ from langgraph import prebuilt
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.runtime import Runtime
+from pydantic_ai.capabilities import AbstractCapability
 
 from toolweave import Call
 from toolweave_adapters.langchain import create_agent
@@ -38,6 +39,7 @@ from .measure import batch_of, cpu_seconds, print_table
 SECONDS, ROUNDS, SIZES = 0.1, 3, (1, 8, 64)
 DECLARE = {"read": {"reads": "note:{name}"}, "edit": {"writes": "note:{name}"}}
 SAVED, AGENT = "langgraph, with a checkpointer", "langchain"
+FLOOR = "pydantic-ai, with a capability that only suspends in place of ours"
 SYNC_NODE, SYNC_AGENT = SYNC = "langgraph, sync", "langchain, sync"
 
 # Each note is read, edited and read again, so the longest chain is three calls.
@@ -64,13 +66,24 @@ def functions(notes: dict[str, str], seconds: float) -> list[Callable[..., Any]]
     return [read, edit]
 
 
-def woven(peer: str, tools: list[Callable[..., Any]]) -> Driver:
+class Suspending(AbstractCapability[Any]):
+    """Shows what pydantic-ai itself charges for our two hooks, and for making calls wait."""
+
+    async def wrap_tool_validate(self, ctx: Any, *, args: Any, handler: Any, **_: Any) -> Any:
+        return await handler(args)
+
+    async def wrap_tool_execute(self, ctx: Any, *, args: Any, handler: Any, **_: Any) -> Any:
+        await asyncio.sleep(0)
+        return await handler(args)
+
+
+def woven(peer: str, tools: list[Callable[..., Any]], capability: Any = None) -> Driver:
     """The framework's plain driver, with the one line changed that an application would change."""
-    plain = agents.Agent
+    plain, added = agents.Agent, capability or Toolweave(declare=DECLARE)
 
     class Capable(pydantic_ai.Agent[Any, Any]):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, capabilities=[Toolweave(declare=DECLARE)], **options)
+            super().__init__(*args, capabilities=[added], **options)
 
     with (
         patch("langgraph.prebuilt.ToolNode", partial(ToolNode, declare=DECLARE)),
@@ -133,6 +146,8 @@ def pair(peer: str, tools: list[Callable[..., Any]], *, safe: bool) -> tuple[Dri
     """The framework without toolweave, and with it."""
     if peer in PEERS:
         return driver(peer, tools, safe=safe, writes=["edit"]), woven(peer, tools)
+    if peer == FLOOR:
+        return driver("pydantic-ai", tools), woven("pydantic-ai", tools, Suspending())
     reads = {"read": DECLARE["read"]}
     if peer == SYNC_NODE:
         return sync_node(prebuilt.ToolNode([read_sync])), sync_node(
@@ -197,7 +212,7 @@ def main(sizes: Sequence[int]) -> None:
         ["", "Made safe by its own means", "With toolweave", "Faster"],
         [asyncio.run(wall(peer)) for peer in (*PEERS, AGENT)],
     )
-    rows = [asyncio.run(cpu(peer, sizes)) for peer in (*PEERS, AGENT, SAVED)]
+    rows = [asyncio.run(cpu(peer, sizes)) for peer in (*PEERS, AGENT, SAVED, FLOOR)]
     rows += [without_loop(cpu(peer, sizes)) for peer in SYNC]
     title = "CPU µs per call of a no-op tool: the framework's + what toolweave adds"
     print_table(title, ["Batch of", *sizes], rows)

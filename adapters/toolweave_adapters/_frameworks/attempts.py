@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from toolweave import Context, ToolError
-from toolweave.lowlevel import AnyTool, Paused
+from toolweave import ToolError
+from toolweave.lowlevel import AnyTool, Paused, running_call
 
-from .calls import Execute, Reply, Status, TurnCall
-from .declared import DeclaredTool
-from .handover import Handover, Variables
+from .calls import Reply, Status, TurnCall
+from .handover import Handover
 from .permissions import ONE_BY_ONE
 from .values import json_form
 
@@ -23,26 +22,29 @@ _UNSET = object()
 
 
 class Attempts:
-    """Makes the attempts of one batch.
+    """Makes the attempts of a batch that is opened inside its `with` block.
 
     Args:
         in_place: Hand each attempt to the framework's own task or thread where that is possible.
         watched: The orchestrator may look at values, so they are always put in JSON form.
-        is_halted: Whether no more attempts are to begin.
+
+    Attributes:
+        halted: No more attempts are to begin.
     """
+
+    halted = False
 
     def __init__(
         self,
+        loop: asyncio.AbstractEventLoop,
         calls: Sequence[TurnCall],
         in_place: bool,
         watched: bool,
-        is_halted: Callable[[], bool],
     ) -> None:
+        self._loop = loop
         self._calls, self._in_place, self._watched = calls, in_place, watched
-        self._is_halted = is_halted
 
     def __enter__(self) -> None:
-        """Make these the attempts of a batch that is opened in this block."""
         self._at_opening = copy_context()
         self._token = _CURRENT.set(self)
 
@@ -50,24 +52,27 @@ class Attempts:
         _CURRENT.reset(self._token)
         del self._token
 
-    async def make(self, context: Context, arguments: dict[str, Any]) -> Any:
+    async def make(self, arguments: dict[str, Any]) -> Any:
         """Make one attempt in an event loop. Gives its value, or raises its failure."""
-        call, item = self._calls[context.position - 1], context.item is not None
-        resolved = call.resolve(arguments)
+        position, index = running_call()
+        call, item = self._calls[position - 1], index is not None
+        resolved = call.resolve(arguments) if call.references or call.edited else None
         if call.status is Status.DEFERRED:
             call.resolved = resolved or dict(call.written)
             return self._conclude(call, item, Reply(deferred=True))
         # Items and hedged reads make several attempts at once, which one task cannot do.
-        if self._in_place and not item and not call.tool.options.get("hedge"):
-            call.handover = handover = Handover(resolved, self._set_by_batch())
+        if self._in_place and not item and not call.tool.hedged:
+            call.handover = handover = Handover(self._loop, resolved, self._at_opening)
             call.wake()
             return self._value(call, item, await handover.outcome())
         self._begin(call)
         while call.execute is None:  # the framework waited for this before it gave its executor
             call.wake()
-            await call.changed()
+            await call.changed(self._loop)
+        if call.variables is not None:
+            self._take_on(call.variables)
         try:
-            reply = await self._executor(call)(resolved, item)
+            reply = await call.execute(resolved, item)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -77,12 +82,16 @@ class Attempts:
             reply = Reply.ending_run(error)
         return self._conclude(call, item, reply)
 
-    def make_sync(self, context: Context, arguments: dict[str, Any]) -> Any:
+    def make_sync(self, arguments: dict[str, Any]) -> Any:
         """`make`, in one of the batch's threads."""
-        call, item = self._calls[context.position - 1], context.item is not None
+        position, index = running_call()
+        call, item = self._calls[position - 1], index is not None
         self._begin(call)
+        if call.variables is not None:
+            self._take_on(call.variables)
         try:
-            reply = self._executor(call)(call.resolve(arguments), item)
+            assert call.execute is not None
+            reply = call.execute(call.resolve(arguments), item)
         except BaseException as error:
             reply = Reply.ending_run(error)
         return self._conclude(call, item, reply)
@@ -90,30 +99,18 @@ class Attempts:
     def _begin(self, call: TurnCall) -> None:
         # In this order, since a turn that halts cancels the calls that have not started.
         had_started, call.started = call.started, True
-        if self._is_halted():
+        if self.halted:
             call.started = had_started
             raise ToolError(NOT_RUN)
         if call.reply is not None and not call.reply.fatal:
             call.reply = None
 
-    def _set_by_batch(self) -> Variables:
-        """The context variables that the batch and its middleware have set for this attempt."""
-        before = self._at_opening.get
-        return [
-            (variable, value)
-            for variable, value in copy_context().items()
-            if before(variable, self) is not value and value is not self
-        ]
-
-    def _executor(self, call: TurnCall) -> Execute:
+    def _take_on(self, variables: Context) -> None:
         """Take on the framework's context variables, but for those that the batch has set."""
-        assert call.execute is not None
-        base = self._at_opening
-        for variable, value in call.variables.items() if call.variables else ():
-            before = base.get(variable, _UNSET)
+        for variable, value in variables.items():
+            before = self._at_opening.get(variable, _UNSET)
             if before is not value and variable is not _CURRENT and variable.get(_UNSET) is before:
                 variable.set(value)
-        return call.execute
 
     def _conclude(self, call: TurnCall, item: bool, reply: Reply) -> Any:
         # The first of a hedged read's attempts to succeed is the one that counts.
@@ -122,20 +119,29 @@ class Attempts:
         return self._value(call, item, reply)
 
     def _value(self, call: TurnCall, item: bool, reply: Reply) -> Any:
-        if item and (reply.paused or reply.deferred):
-            raise ToolError("It needs approval.", code="needs_approval", suggestion=ONE_BY_ONE)
-        options = call.tool.options
-        if reply.paused or (reply.deferred and (call.referenced or options.get("precondition"))):
-            raise Paused
-        if isinstance(reply.failure, Exception):
-            raise reply.failure
-        if reply.failure is not None:
-            raise ToolError(reply.failure)
-        wanted = item or call.referenced or self._watched or options
-        value = DEFERRED if reply.deferred else json_form(reply.value) if wanted else None
+        if not reply.ok:
+            value = _raise_unless_deferred(call, item, reply)
+        elif item or call.referenced or self._watched or call.tool.value_matters:
+            value = json_form(reply.value)
+        else:
+            return None
         if call.reply is reply:
             call.value = value
         return value
+
+
+def _raise_unless_deferred(call: TurnCall, item: bool, reply: Reply) -> str:
+    """Tell the batch of a reply that has no value."""
+    if item and (reply.paused or reply.deferred):
+        raise ToolError("It needs approval.", code="needs_approval", suggestion=ONE_BY_ONE)
+    needed = call.referenced or call.tool.options.get("precondition")
+    if reply.paused or (reply.deferred and needed):
+        raise Paused
+    if isinstance(reply.failure, Exception):
+        raise reply.failure
+    if reply.failure is not None:
+        raise ToolError(reply.failure)
+    return DEFERRED
 
 
 def stand_ins(
@@ -146,18 +152,18 @@ def stand_ins(
     Args:
         needs_thread: Whether a sync call is to run in one of the batch's threads.
     """
-    functions: dict[DeclaredTool, Callable[..., Any]] = {}
+    tools: dict[str, AnyTool] = {}
     for call in calls:
         if needs_thread is not None and needs_thread(call):
-            functions[call.tool] = _run_sync
-        elif call.tool not in functions:
-            functions[call.tool] = _run
-    return tuple({tool.name: tool.stand_in(fn) for tool, fn in functions.items()}.values())
+            tools[call.tool.name] = call.tool.stand_in(_run_sync)
+        elif call.tool.name not in tools:
+            tools[call.tool.name] = call.tool.stand_in(_run)
+    return tuple(tools.values())
 
 
-async def _run(_toolweave: Context, **arguments: Any) -> Any:
-    return await _CURRENT.get().make(_toolweave, arguments)
+async def _run(**arguments: Any) -> Any:
+    return await _CURRENT.get().make(arguments)
 
 
-def _run_sync(_toolweave: Context, **arguments: Any) -> Any:
-    return _CURRENT.get().make_sync(_toolweave, arguments)
+def _run_sync(**arguments: Any) -> Any:
+    return _CURRENT.get().make_sync(arguments)

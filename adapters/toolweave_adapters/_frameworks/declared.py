@@ -14,6 +14,7 @@ from .._common.definitions import describe, parameters
 from .._common.schema_summary import resolve
 
 _NOT_TEXT = frozenset({"integer", "number", "array", "object", "null"})
+_READ_THE_VALUE = "cache", "failed", "untrusted", "sensitive"
 
 
 class DeclaredTool:
@@ -28,6 +29,8 @@ class DeclaredTool:
         reviewed: The framework has a rule on approving its calls, so they keep their place among
             all the writes of a turn.
         untrusted: Its values are untrusted.
+        hedged: A call may have several attempts at once.
+        value_matters: The batch looks at its values even where no call refers to them.
         key_types: The JSON types of the parameters that its keys name, and that take no text.
     """
 
@@ -36,6 +39,8 @@ class DeclaredTool:
     ) -> None:
         self.name = re.sub(r"[\s<>]", "_", name) or "_"
         self.schema, self.options, self.reviewed = schema, options, reviewed
+        self.hedged = bool(options.get("hedge"))
+        self.value_matters = any(options.get(option) for option in _READ_THE_VALUE)
         self.untrusted = bool(options.get("untrusted"))
         self._properties: Mapping[str, Any] = schema.get("properties") or {}
         self._stand_ins: dict[Callable[..., Any], AnyTool] = {}

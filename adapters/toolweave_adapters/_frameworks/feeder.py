@@ -59,17 +59,18 @@ class Feeder:
 
     def advance(self) -> None:
         """Submit the calls now if all are settled, or else once this tick's have come."""
-        calls, settled = self._calls, self._settled
-        count = len(calls)
-        while settled < count and calls[settled].status is not None:
-            settled += 1
-        self._settled = settled
+        count = len(self._calls)
         if self.halted or self._submitted == count:
             return
-        if settled == count:
+        if self._calls[-1].status is not None and self._count_settled() == count:
             self._submit_up_to(count)
         elif type(self._next_look) is not asyncio.Handle:  # none, or the timer for `_give_up`
             self._look_again(asyncio.get_running_loop().call_soon(self._submit_settled))
+
+    def _count_settled(self) -> int:
+        while self._settled < len(self._calls) and self._calls[self._settled].status is not None:
+            self._settled += 1
+        return self._settled
 
     def _look_again(self, handle: asyncio.Handle | None) -> None:
         if self._next_look is not None:
@@ -78,7 +79,7 @@ class Feeder:
 
     def _submit_settled(self) -> None:
         last, needed = self._submitted, 0
-        for call in self._calls[last : self._settled]:
+        for call in self._calls[last : self._count_settled()]:
             needed = max(needed, call.last_named)  # it must be planned with a later one it names
             if call.position >= needed:
                 last = call.position
@@ -96,8 +97,7 @@ class Feeder:
                 submission.on_done(partial(self._take_result, call, submission))
 
     def _for_batch(self, call: TurnCall) -> Call | Supplied:
-        guarded = self._has_policy or callable(call.tool.options.get("confirm"))
-        submitted = call.for_batch(guarded=guarded)
+        submitted = call.for_batch(self._has_policy)
         if call.status is Status.OFFERED:
             return submitted
         if call.status in _ERRORS:

@@ -9,13 +9,11 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
-
-Variables = list[tuple[ContextVar[Any], Any]]
 
 
 @dataclass(slots=True)
@@ -30,6 +28,7 @@ class Reply:
         paused: The call waits for a person, as `raised` or `output` tells the framework.
         deferred: The framework hands the call to the application to run.
         fatal: `raised` ends the framework's run, so no later call is to start.
+        ok: The tool gave a value.
     """
 
     output: Any = None
@@ -39,6 +38,10 @@ class Reply:
     paused: bool = False
     deferred: bool = False
     fatal: bool = False
+    ok: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ok = self.failure is None and not self.paused and not self.deferred
 
     @classmethod
     def ending_run(cls, error: BaseException) -> "Reply":
@@ -46,14 +49,13 @@ class Reply:
         failure = error if isinstance(error, Exception) else repr(error)
         return cls(failure=failure, raised=error, fatal=True)
 
-    @property
-    def ok(self) -> bool:
-        """Whether the tool gave a value."""
-        return self.failure is None and not self.paused and not self.deferred
-
 
 class Handover:
     """The batch's task awaits `outcome`, and the framework's task calls `make`.
+
+    Args:
+        at_opening: The context variables from before the batch. Those that the batch and its
+            middleware have set since are passed on.
 
     Attributes:
         arguments: The resolved arguments, or None where the written ones stand.
@@ -65,10 +67,17 @@ class Handover:
     _ended = False
     _reply: Reply | None = None
 
-    def __init__(self, arguments: dict[str, Any] | None, variables: Variables) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, arguments: dict[str, Any] | None, at_opening: Context
+    ) -> None:
         self.arguments = arguments
-        self._variables = variables
-        self._loop = asyncio.get_running_loop()
+        before = at_opening.get
+        self._variables = [
+            (variable, value)
+            for variable, value in copy_context().items()
+            if before(variable, self) is not value
+        ]
+        self._loop = loop
         self._taken = threading.Lock()
 
     @property
@@ -89,7 +98,8 @@ class Handover:
     async def outcome(self) -> Reply:
         """Wait for the attempt. Cancelling this stops the tool, and waits until it has stopped."""
         try:
-            await self._until_ended()
+            self._waiter = self._loop.create_future()
+            await self._waiter
         except asyncio.CancelledError:
             if self.take():
                 raise
@@ -109,7 +119,7 @@ class Handover:
     async def make(self, execute: Callable[..., Awaitable[Reply]]) -> Reply | None:
         """Make the attempt in this task. Gives None if the batch stopped it."""
         self.take()
-        self._task = task = asyncio.current_task()
+        self._task = task = asyncio.current_task(self._loop)
         assert task is not None
         tokens = [variable.set(value) for variable, value in self._variables]
         reply = None

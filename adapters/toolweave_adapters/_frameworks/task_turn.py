@@ -29,7 +29,6 @@ class TaskTurn(Turn):
         on_end: Called once the batch has ended.
     """
 
-    in_place = False
     started = False
     after: "TaskTurn | None" = None
     on_end: Callable[[], None] | None = None
@@ -107,7 +106,7 @@ class TaskTurn(Turn):
                     return None
                 if self._failure is not None:
                     raise self._failure
-                await call.changed()
+                await call.changed(self._loop)
             if self._is_done:
                 batch, self._batch = self._batch, None
                 await (self._until_ended() if batch is None else self._close(batch))
@@ -119,14 +118,14 @@ class TaskTurn(Turn):
 
     async def _start(self) -> None:
         try:
-            self._batch = await self._open(stand_ins(self.calls), in_place=self.in_place)
+            self._batch = await self._open(stand_ins(self.calls))
         except Exception as error:
             self._failure = error
             self._end()
 
     async def _wait_for_answer(self, call: TurnCall) -> None:
         while call.answer is None and call.started and not self._ended:
-            await call.changed()
+            await call.changed(self._loop)
         if self._is_done:
             await self._until_ended()
 

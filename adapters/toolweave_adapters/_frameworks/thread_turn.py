@@ -40,9 +40,9 @@ class ThreadTurn(Turn):
         on_end: Called once the batch has ended.
     """
 
+    in_place = True
     on_end: Callable[[], None] | None = None
     _failure: Exception | None = None
-    _loop: asyncio.AbstractEventLoop | None = None
     _serving: Future[None] | None = None
     _all_answered = False
 
@@ -57,7 +57,7 @@ class ThreadTurn(Turn):
             super().settle(call, status, value)
 
     def _tell_feeder(self, news: Callable[[Feeder], None]) -> None:
-        if (feeder := self._feeder) is not None and self._loop is not None:
+        if (feeder := self._feeder) is not None:
             with suppress(RuntimeError):  # the batch has just ended
                 self._loop.call_soon_threadsafe(news, feeder)
 
@@ -105,10 +105,9 @@ class ThreadTurn(Turn):
             changed.acquire()
 
     async def _serve(self) -> None:
-        self._loop = asyncio.get_running_loop()
         try:
             tools = stand_ins(self.calls, needs_thread=_needs_own_thread)
-            batch = await self._open(tools, in_place=True)
+            batch = await self._open(tools)
         except Exception as error:
             self._failure = error
         else:
@@ -132,5 +131,4 @@ class ThreadTurn(Turn):
 
 def _needs_own_thread(call: TurnCall) -> bool:
     """Whether the batch may have to leave an attempt behind, or may make several at once."""
-    options = call.tool.options
-    return bool(call.references or options.get("timeout") or options.get("hedge"))
+    return bool(call.references or call.tool.hedged or call.tool.options.get("timeout"))

@@ -4,6 +4,7 @@ Once a call ends the framework's run or is cancelled, no other call starts. The 
 in who opens and closes the batch, and in how the framework waits for each call.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -29,11 +30,15 @@ class Turn:
     Attributes:
         calls: In the order written.
         halted: No more calls will start.
+        in_place: Tools run in the framework's own task or thread, where that is possible.
     """
 
     halted = False
+    in_place = False
     _distrusted = False
     _has_news = False  # some call is settled
+    _loop: asyncio.AbstractEventLoop  # the batch's, from when it is opened
+    _attempts: Attempts | None = None
     _feeder: Feeder | None = None
 
     def __init__(
@@ -85,14 +90,17 @@ class Turn:
     def halt(self) -> None:
         """Start no more calls."""
         self.halted = True
+        if (attempts := self._attempts) is not None:
+            attempts.halted = True
         self._tell_feeder(Feeder.halt)
 
     def _tell_feeder(self, news: Callable[[Feeder], None]) -> None:
         if self._feeder is not None:  # else `_open` looks at everything, or the batch has ended
             news(self._feeder)
 
-    async def _open(self, stand_ins: tuple[AnyTool, ...], *, in_place: bool) -> DrivenBatch:
+    async def _open(self, stand_ins: tuple[AnyTool, ...]) -> DrivenBatch:
         """Open the batch, and submit the calls that are settled. The caller must close it."""
+        self._loop = asyncio.get_running_loop()  # kept, as Python 3.11 makes a system call for it
         toolbox, calls = self._toolbox, self.calls
         permissions = Permissions(toolbox, calls)
         options: dict[str, Any] = {} if self._references else {"references": False}
@@ -107,7 +115,8 @@ class Turn:
             deps=self._deps,
             **options,
         )
-        with Attempts(calls, in_place, not toolbox.shares_default, lambda: self.halted):
+        self._attempts = Attempts(self._loop, calls, self.in_place, not toolbox.shares_default)
+        with self._attempts:
             await batch.__aenter__()
         if self._distrusted:
             batch.distrust()
@@ -121,9 +130,9 @@ class Turn:
     def _answered(self, call: TurnCall) -> None:
         """The call has its answer. This runs on the batch's event loop."""
         if call.reply is not None and call.reply.fatal and self._feeder is not None:
-            self.halted = True
-            self._feeder.halt()
+            self.halt()
+            self._feeder.halt()  # at once, even where `halt` goes by way of the loop
 
     def _let_go(self) -> None:
         """The framework may keep the turn for a call that it has yet to offer, but not its run."""
-        self._feeder = self._deps = None
+        self._attempts = self._feeder = self._deps = None

@@ -353,3 +353,20 @@ async def test_the_policy_sees_the_arguments_that_a_person_put_in():
     results = DeferredToolResults(approvals={"c1": ToolApproved(override_args={"cents": 500})})
     result = await agent.run(message_history=history, deferred_tool_results=results, deps=paid)
     assert paid == [] and "permission_denied" in pydantic_texts(result)[1]
+
+
+async def test_a_definition_that_changes_between_runs_is_shown_as_it_is_now():
+    async def prepare(ctx, definition):
+        definition.description = ctx.deps
+        return definition
+
+    def look(n: int) -> None: ...
+
+    seen = []
+    tools = [Tool(look, prepare=prepare)]
+    agent = Agent(
+        pydantic_model([("look", {"n": 1})], seen), tools=tools, capabilities=[Toolweave()]
+    )
+    for words in ("One.", "Two.", "Two."):
+        await agent.run("Go.", deps=words)
+        assert seen[-1].function_tools[0].description == words

@@ -120,9 +120,8 @@ class NodeTurn(Turn):
             future.set_result(output)
 
     async def __aenter__(self) -> None:
-        self._loop = asyncio.get_running_loop()
         tools = stand_ins(self.calls, needs_thread=None if self._threads is None else _always)
-        self._batch = await self._open(tools, in_place=False)
+        self._batch = await self._open(tools)
 
     async def __aexit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> None:
         """Raise the first error of a call, or else all their interrupts as one."""

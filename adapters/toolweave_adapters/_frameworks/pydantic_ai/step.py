@@ -93,25 +93,26 @@ class Step:
         return valid
 
     async def execute(
-        self, ctx: RunContext[Any], part: ToolCallPart, handler: Callable[[], Any]
+        self, ctx: RunContext[Any], part: ToolCallPart, args: Any, handler: Callable[[Any], Any]
     ) -> Any:
         """Have pydantic-ai run a call once its turn has come."""
         turn, call = self._call(ctx, part)
         call.approved = ctx.tool_call_approved
-        attempt = partial(self._attempt, ctx, part, handler)
+        attempt = partial(self._attempt, ctx, part, args, handler)
         return _output(await turn.run(call, attempt))
 
     async def _attempt(
         self,
         ctx: RunContext[Any],
         part: ToolCallPart,
-        handler: Callable[[], Any],
+        args: Any,
+        handler: Callable[[Any], Any],
         resolved: dict[str, Any] | None,
         item: bool,
     ) -> Reply:
         token = _RUNNING.set(self)
         try:
-            output = await (handler() if resolved is None else _run_with(ctx, part, resolved))
+            output = await (handler(args) if resolved is None else _run_with(ctx, part, resolved))
         except raised.SkipToolExecution as skip:
             return Reply(skip.result, skip.result, raised=skip)  # a value, which pydantic-ai counts
         except (raised.ApprovalRequired, raised.CallDeferred) as wait:
