@@ -92,7 +92,7 @@ return redis.call('ZREM', saved, id)
 _PAUSED_UNTIL = """
 local times = {}
 for i, batch in ipairs(KEYS) do
-  local holds = redis.call('HSTRLEN', batch, ARGV[1]) > 0
+  local holds = (redis.call('HGET', batch, ARGV[1]) or '') ~= ''
   times[i] = holds and redis.call('HGET', batch, '.paused') or '0'
 end
 return times

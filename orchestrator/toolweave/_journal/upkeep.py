@@ -50,6 +50,8 @@ class Upkeep:
         self._changed = threading.Condition()
         self._locks: dict[Unlock, Runtime] = {}
         self._wakes_at: float | None = None
+        # The next `search` then starts a thread.
+        self._erasures = {k: v for k, v in self._erasures.items() if k[1] != _WHOLE_JOURNAL}
 
     def lock_taken(self, unlock: Unlock) -> None:
         """Call `unlock` if this thread's loop closes before `lock_freed`."""
@@ -94,16 +96,19 @@ class Upkeep:
 
     def _wait_for_work(self) -> list[Callable[[], Awaitable[None]]] | None:
         with self._changed:
+            idle = False
             while True:
                 now = time.time()
                 work = [unlock for unlock, loop in self._locks.items() if loop.is_closed()]
                 if work := work + self._due(now):
                     self._wakes_at = 0.0
                     return work
-                if not self._locks and not self._erasures:
+                # It stays for one more tick, or every short batch would start a thread.
+                was_idle, idle = idle, not self._locks and not self._erasures
+                if was_idle and idle:
                     self._wakes_at = None
                     return None
-                pause = _TICK if self._locks else min(self._next_erasure - now, _SEARCH)
+                pause = _TICK if self._locks or idle else min(self._next_erasure - now, _SEARCH)
                 self._wakes_at = now + pause
                 self._changed.wait(pause)
 

@@ -11,10 +11,12 @@ from pydantic import SecretStr
 
 from support.batches import calls
 from support.journal_shop import call, codes
+from support.wires import CHAT
 from toolweave import (
     Call,
     Orchestrator,
     Sensitive,
+    SQLiteJournal,
     tool,
 )
 from toolweave._journal.erasing import erase_expired
@@ -230,3 +232,24 @@ async def test_a_refused_repeat_leaves_the_paused_batch_as_it_was(shop, login):
         with pytest.raises(ValueError, match="different calls"):
             await host.run(other, key="k")
     assert codes(await host.resume(paused.id, {1: True})) == [None] and shop.done == [SECRET]
+
+
+async def test_no_later_step_of_an_expired_turn_is_given_a_mask_for_its_secret(tmp_path):
+    pytest.importorskip("toolweave_adapters.scripts")
+    got = []
+
+    def sign_in(password: Sensitive):
+        got.append(password)
+
+    tools = [tool(sign_in, writes="k"), tool(sign_in, name="check", reads=[])]
+    journal = SQLiteJournal(tmp_path / "j.db")
+    adapter = CHAT.adapter(Orchestrator(tools, journal=journal, approval_ttl=0.1), scripts=True)
+    written = [("a", "sign_in", {"password": SECRET})]
+    written += [("s", "run_script", {"code": f"check('{SECRET}')"})]
+    written += [("c", "check", {"password": SECRET})]
+    paused = await adapter.run(CHAT.whole(written))
+    await erased(journal, paused.results.id)
+    assert not any(SECRET.encode() in (tmp_path / one).read_bytes() for one in ("j.db", "j.db-wal"))
+    turn = await adapter.resume(paused.results.id, {1: True})
+    assert all("expired" in result.error.message for result in turn.results) and not got
+    assert len(CHAT.check(turn.messages)) == 3
