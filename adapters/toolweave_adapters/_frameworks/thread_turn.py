@@ -44,7 +44,6 @@ class ThreadTurn(Turn):
     on_end: Callable[[], None] | None = None
     _failure: Exception | None = None
     _serving: Future[None] | None = None
-    _all_answered = False
 
     def __init__(self, toolbox: Toolbox, calls: Iterable[Call], deps: Any) -> None:
         super().__init__(toolbox, calls, deps)
@@ -74,8 +73,8 @@ class ThreadTurn(Turn):
             while handover := self._next_attempt(call):
                 call.started, call.reply = True, None
                 call.reply = reply = handover.make_sync(execute)
-                handover.report(reply)
-                with self._lock:
+                with self._lock:  # so that the last to leave is also the last to report
+                    handover.report(reply)
                     # The last to leave waits for the batch to end, unless the run is being ended.
                     may_leave = len(self._running) > 1 or self.halted
                     if may_leave and is_final(call, self._toolbox.settings):
@@ -86,7 +85,7 @@ class ThreadTurn(Turn):
             raise
         finally:
             self._running.discard(call)
-        if self._all_answered:
+        if not self._running and all(one.answer for one in reversed(self.calls)):
             self._serving.result()
         assert call.answer is not None
         return call.answer
@@ -124,7 +123,6 @@ class ThreadTurn(Turn):
     def _answered(self, call: TurnCall) -> None:
         super()._answered(call)
         if self._feeder is not None and not self._feeder.unanswered:
-            self._all_answered = True
             self._done.set()
         call.wake()
 
