@@ -8,7 +8,7 @@ from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, par
 from ._base.log import logger
 from ._base.options import Sizes
 from ._base.requests import read_only_arguments
-from ._base.text import listing, nearest, printable, shorten
+from ._base.text import listing, printable, shorten
 from ._base.values import value_json
 from ._driving import (
     DriverOptions,
@@ -22,7 +22,7 @@ from ._driving import (
     running_call,
 )
 from ._durable.answers import pending_request
-from ._durable.client import Backend, Connection, RemoteOrchestrator, RemoteRun
+from ._durable.client import RemoteOrchestrator, RemoteRun
 from ._durable.messages import (
     AssignedCall,
     Assignment,
@@ -50,8 +50,8 @@ from ._journal.audit import Record, read_record, time_of, with_prompts
 from ._journal.ids import DerivedKey
 from ._loop.backend import current_runtime
 from ._loop.blocking import run_blocking
-from ._loop.io_thread import IOThread, Task
-from ._loop.waiting import poll, result_of
+from ._loop.io_thread import IOThread
+from ._loop.waiting import result_of
 from ._permissions.approval import EXPIRED, PAUSED, UNOBTAINED, Asked, Paused, ask, denial, standing
 from ._permissions.policy import consult
 from ._planning.edges import Edges, describe_edge
@@ -67,6 +67,7 @@ from ._scheduling.gate import GATE, GATE_CONSTANTS
 from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_text
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
 from ._scheduling.scheduler import Command, Scheduler
+from ._scheduling.staleness import stale_steps
 from ._scheduling.step import State, Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
@@ -101,7 +102,6 @@ __all__ = [
     "Asked",
     "AssignedCall",
     "Assignment",
-    "Backend",
     "BatchFacts",
     "CallOutcome",
     "CallRecord",
@@ -111,7 +111,6 @@ __all__ = [
     "Claim",
     "ClaimTable",
     "Command",
-    "Connection",
     "Coordinator",
     "Declares",
     "DerivedKey",
@@ -155,7 +154,6 @@ __all__ = [
     "Step",
     "StoredCaller",
     "Supplied",
-    "Task",
     "applicable",
     "arguments_text",
     "as_spelled",
@@ -188,14 +186,12 @@ __all__ = [
     "marks_of",
     "mask",
     "may_refer",
-    "nearest",
     "note_wait",
     "open_batch",
     "outcome_unknown",
     "parse_arguments",
     "pending_request",
     "place_of",
-    "poll",
     "printable",
     "read_only_arguments",
     "read_pause",
@@ -211,6 +207,7 @@ __all__ = [
     "scan",
     "secret_keys",
     "shorten",
+    "stale_steps",
     "standing",
     "store_caller",
     "time_of",

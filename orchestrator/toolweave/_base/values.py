@@ -29,7 +29,7 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 def dump_value(value: Any) -> tuple[str, tuple[Media, ...]]:
     """A tool's value as JSON text, and the media in it. Raises if it has no JSON form."""
-    if type(value) is str and value.isascii():
+    if value is None or (type(value) is str and value.isascii()):
         return to_json(value).decode(), ()
     return value_json(value, _described)
 

@@ -69,6 +69,7 @@ class Interruptions:
                     signal.signal(number, handler)
         finally:
             self._entered = False
+            self._wrapped.clear()  # they refer back to this, and so would keep the results
         if self._raised is not None:
             raise self._raised from None
 
