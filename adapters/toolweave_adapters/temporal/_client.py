@@ -1,20 +1,11 @@
 """An orchestrator whose batches run on Temporal's workers."""
 
 import asyncio
-import time
-from typing import Any
 
 from temporalio.client import Client
 
-from toolweave import Call, Orchestrator, Request
-from toolweave.lowlevel import (
-    RemoteOrchestrator,
-    RemoteRun,
-    engine_of,
-    identity_of,
-    pending_request,
-    restore_caller,
-)
+from toolweave import Call, Orchestrator
+from toolweave.lowlevel import News, RemoteOrchestrator, RemoteRun, engine_of
 
 from ._budget import MAX_VALUE
 from ._connection import WorkflowConnection
@@ -26,6 +17,8 @@ _MIN_VALUE = 32_000
 """Enough for the longest error."""
 _QUERIES = 16
 """How many workflows `pending` asks at once."""
+
+_Pending = tuple[str, str | None, Call, News]
 
 
 def TemporalOrchestrator(
@@ -109,7 +102,7 @@ class _Backend:
             refuse_plaintext_secrets(run.engine, self._service.client)
         return WorkflowConnection(self._service, run)
 
-    async def pending(self, caller: Any) -> list[Request]:
+    async def pending(self, caller: str | None) -> list[_Pending]:
         service = self._service
         wanted = f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus = 'Running'"
         found = [
@@ -122,20 +115,17 @@ class _Backend:
             for first in range(0, len(ids), _QUERIES):
                 asking = (self._requests(one, caller) for one in ids[first : first + _QUERIES])
                 requests += [one for its_own in await asyncio.gather(*asking) for one in its_own]
-        return [request for request in requests if (request.expires or 0) >= time.time()]
+        return requests
 
-    async def _requests(self, batch_id: str, caller: Any) -> list[Request]:
-        requests: dict[str, Request] = {}
+    async def _requests(self, batch_id: str, caller: str | None) -> list[_Pending]:
+        found: dict[str, _Pending] = {}
         more = True
         with unless_gone():
             while more:
-                page = await self._service.query(batch_id, Waiting, "pending", " ".join(requests))
-                owner, more = identity_of(restore_caller(page.caller)), page.more
-                if caller is not None and identity_of(caller) != owner:
+                page = await self._service.query(batch_id, Waiting, "pending", " ".join(found))
+                owner, more = page.caller.identity if page.caller else None, page.more
+                if caller not in (None, owner):
                     break
                 for call_id, name, news in page.requests:
-                    named = owner if caller is None else caller
-                    requests[news.name] = pending_request(
-                        batch_id, named, Call(call_id, name), news
-                    )
-        return sorted(requests.values(), key=lambda one: (one.position, one.item or 0))
+                    found[news.name] = batch_id, owner, Call(call_id, name), news
+        return sorted(found.values(), key=lambda one: (one[3].position, one[3].item or 0))

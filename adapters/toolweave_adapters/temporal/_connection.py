@@ -11,7 +11,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from toolweave import Call, Decision, Error
-from toolweave.lowlevel import WITHDRAWN, RemoteRun, jsonable, store_caller
+from toolweave.lowlevel import WITHDRAWN, RemoteRun, jsonable
 
 from ._budget import MAX_CALLS, MAX_PAYLOAD, MAX_VALUE
 from ._codec import pack, size_of
@@ -30,7 +30,7 @@ class WorkflowConnection:
 
     def __init__(self, service: Service, run: RemoteRun) -> None:
         self._service, self._run = service, run
-        caller, timeout = store_caller(run.info.caller), run.options.get("timeout")
+        caller, timeout = run.caller, run.options.get("timeout")
         self._input = RunInput(os.urandom(8).hex(), caller, timeout, run.trace)
         self._admission = Admission()
         self._stops: asyncio.Queue[Stop] = asyncio.Queue()

@@ -9,7 +9,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from toolweave import Decision, Error
-from toolweave.lowlevel import UNOBTAINED, CallOutcome, State, denial, outcome_unknown, place_of
+from toolweave.lowlevel import UNOBTAINED, CallOutcome, denial, outcome_unknown, place_of
 
 from ._budget import FULL, MAX_PAYLOAD, MAX_SECONDS, OVERSIZE
 from ._codec import pack, size_of, unpack
@@ -65,11 +65,10 @@ class Dispatcher:
 
     def _start(self, one: ScheduledCall, packed: RawValue) -> asyncio.Task[RawValue]:
         step = one.step
-        asking = step.state is State.ASKING
-        if not asking and not one.losses:
+        if not one.asking and not one.losses:
             self._run.announce(step)
         return workflow.start_activity(
-            "toolweave.ask" if asking else "toolweave.call",
+            "toolweave.ask" if one.asking else "toolweave.call",
             packed,
             result_type=RawValue,
             summary=f"{place_of(step.position, step.item)} {step.name}"[:100],
@@ -93,7 +92,7 @@ class Dispatcher:
                 self._lost(one, began=not isinstance(error.cause, CancelledError))
                 continue
             run.budget.receive(len(packed.payload.data))
-            if one.step.state is not State.ASKING:
+            if not one.asking:
                 self._ran(one, unpack(CallOutcome, packed))
             elif stopped := one.stopped or run.aborted:
                 run.answer(one, stopped)
@@ -134,7 +133,7 @@ class Dispatcher:
         """Its activity gave no answer: its worker died, or it was cancelled in the queue."""
         run, call = self._run, one.call
         stopped = one.stopped or run.aborted
-        if began and one.step.state is not State.ASKING:
+        if began and not one.asking:
             call.attempts += 1
             if call.writes:
                 call.unknown = outcome_unknown(_LOST.message, call.idempotent)
@@ -149,7 +148,7 @@ class Dispatcher:
         one.losses += 1
         if one.losses <= _MAX_LOSSES:
             self._run.enqueue(one)
-        elif one.step.state is State.ASKING:
+        elif one.asking:
             self.decided(one, UNOBTAINED)
         else:
             self._run.answer(one, one.call.unknown or _LOST)

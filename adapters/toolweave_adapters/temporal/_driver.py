@@ -9,7 +9,8 @@ Rules:
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
@@ -23,6 +24,7 @@ from toolweave.lowlevel import (
     PlannedBatch,
     Step,
     place_of,
+    stale_steps,
 )
 
 from ._aborts import announce_abort
@@ -31,7 +33,7 @@ from ._codec import unpack
 from ._dispatch import Dispatcher
 from ._messages import CheckInput, PlanInput, RunInput, Stop
 from ._run_state import RunState, ScheduledCall, start_locally
-from ._state import DurableBatch
+from ._state import DurableBatch, DurableCall
 
 _UNCHECKED = Error("tool_error", "Not run: a worker could not check it.", True, "Try again later.")
 
@@ -44,6 +46,7 @@ class Driver:
         self._batch = batch
         self._scheduler = self.state.scheduler
         self._dispatcher = Dispatcher(self.state)
+        self._moved: deque[ScheduledCall] = deque()  # edited, and now with other claims
         self._stops = deque(Stop(input.id, WITHDRAWN, position=one) for one in input.cancelled)
 
     def abort(self, reason: Error) -> None:
@@ -70,7 +73,7 @@ class Driver:
                 await self._carry_out()
             elif self._stops:
                 self._stop(self._stops.popleft())
-            else:
+            elif not (self._moved and self._redo_stale()):
                 await self._dispatcher.launch()
                 if not scheduler.commands:
                     await self._collect()
@@ -88,11 +91,35 @@ class Driver:
     def _schedule(self) -> None:
         batch, scheduler = self._batch, self._scheduler
         scheduler.close(batch.input.cut)
-        for call in batch.calls.values():
+        self._enter(batch.calls.values())
+
+    def _enter(self, calls: Iterable[DurableCall]) -> None:
+        for call in calls:
             step = self.state.track(call).step
-            scheduler.add(step)
+            self._scheduler.add(step)
             if not step.sources:
-                scheduler.commands.append((Command.BIND, step))
+                self._scheduler.commands.append((Command.BIND, step))
+
+    def _redo_stale(self) -> bool:
+        """Plan again what an edit has outdated, and let that call go. False if it has to wait."""
+        run, edited = self.state, self._moved[0].step
+        spared = {call.planned.position for call in run.paused}
+        spared |= {step.position for step, one in run.scheduled.items() if one.stopped}
+        stale = stale_steps(
+            self._scheduler.steps, edited, spared, lambda s: run.scheduled[s].call.planned.writes
+        )
+        if not edited.answered:
+            if stale is None or any(run.scheduled[step] in run.running for step in stale):
+                return False
+            positions = [step.position for step in stale if step.item is None]
+            run.again.update(positions)
+            for step in stale:
+                del run.scheduled[step]
+            calls = [self._batch.start_over(position) for position in positions]
+            self._scheduler.retract(dict.fromkeys(stale), partial(self._enter, calls))
+            self._scheduler.approve(edited)
+        self._moved.popleft()
+        return True
 
     async def _carry_out(self) -> None:
         """Carry out the scheduler's commands, with one local activity for all that need one."""
@@ -114,7 +141,7 @@ class Driver:
         binds, narrows = self._questions(later, amended)
         understood = await self._check(binds, narrows)
         # Every claim is put right before any step moves on, as a key may have changed altogether.
-        moved = any(one.step.claims != run.claims_of(one.call) for one in narrows)
+        moved = {one for one in narrows if one.step.claims != run.claims_of(one.call)}
         for one in (*binds, *narrows):
             scheduler.narrow(one.step, run.claims_of(one.call), one.call.writes)
         for command, one in later:
@@ -125,10 +152,12 @@ class Driver:
             elif command is Command.BIND and not one.step.answered:
                 self._bind(one)
         for one in amended:
-            if one in understood:
-                scheduler.approve(one.step)
-            else:
+            if one not in understood:
                 self._unchecked(one)
+            elif one in moved:
+                self._moved.append(one)
+            else:
+                scheduler.approve(one.step)
 
     def _questions(
         self, later: list[tuple[Command, ScheduledCall]], amended: list[ScheduledCall]
@@ -214,13 +243,15 @@ class Driver:
         if step.answered:
             return
         one.note_wait()
+        place = place_of(step.position, step.item)
+        batch.recall_request(place, call)
         if call.decision is not None:
             self._dispatcher.decided(one, call.decision)
         elif batch.plan.asks:
             self.state.enqueue(one)
         else:
             call.expires = call.expires or workflow.time() + batch.plan.approval_ttl
-            batch.asked[place_of(step.position, step.item)] = call
+            batch.asked[place] = call
             self.state.paused.append(call)
             self._scheduler.pause(step, PAUSED)
 

@@ -1,6 +1,7 @@
 """One run of a batch inside its workflow: the state that the driver's parts share, and its news."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -44,6 +45,11 @@ class ScheduledCall:
     reports: int = 0
     stopped: Error | None = None
 
+    @property
+    def asking(self) -> bool:
+        """Whether an activity for it would ask for its approval, and not execute it."""
+        return self.step.needs_approval and not self.step.approved
+
     def note_wait(self, cause: str | None = None) -> None:
         """Its wait has ended. Without a `cause`, the scheduler's is taken."""
         now, held_by = workflow.time(), self.step.take_wait()
@@ -63,6 +69,7 @@ class RunState:
         news: What the client reads.
         paused: The calls that wait for a decision.
         aborted: What the calls that had not finished were told.
+        again: By position, how often a call has been planned again.
         left_open: Some call did not run for a reason that may pass.
     """
 
@@ -75,6 +82,7 @@ class RunState:
         self.news: list[News] = []
         self.paused: list[DurableCall] = []
         self.aborted: Error | None = None
+        self.again: Counter[int] = Counter()
         self.left_open = False
         self.ended = False
         self.steps: dict[int, Step] = {}
@@ -117,7 +125,8 @@ class RunState:
 
     def announce(self, step: Step) -> News:
         """Tell the client that the step has started, or whatever is then added to the news."""
-        self.news.append(News(step.position, step.item, workflow.time() - self._began))
+        at, again = workflow.time() - self._began, self.again[step.position]
+        self.news.append(News(step.position, step.item, at, again=again))
         return self.news[-1]
 
     def progressed(self, report: ProgressReport) -> None:

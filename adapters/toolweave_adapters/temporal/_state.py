@@ -21,6 +21,8 @@ from toolweave.lowlevel import (
 from ._budget import HistoryBudget
 from ._messages import BatchInput, RunInput
 
+_CHANGED = Decision(False, None, "Its arguments changed while the batch was paused.")
+
 
 @dataclass(slots=True, eq=False)
 class DurableCall:
@@ -98,6 +100,24 @@ class DurableBatch:
         self.calls = {one.position: DurableCall(one, one.claims, one.writes) for one in plan.calls}
         self.secrets |= dict.fromkeys(plan.secrets)
         self.count = len(plan.calls)
+
+    def start_over(self, position: int) -> DurableCall:
+        """Forget all that has become of a call since it was planned."""
+        planned = self.calls[position].planned
+        self.calls[position] = DurableCall(planned, planned.claims, planned.writes)
+        return self.calls[position]
+
+    def recall_request(self, place: str, call: DurableCall) -> None:
+        """If the call asked before it started over, that request stands, or the call is denied.
+
+        Asking again would not do: a late or repeated answer to the old request would approve it.
+        """
+        earlier = self.asked.get(place, call)
+        if earlier is not call:
+            assert earlier.checked is not None and call.checked is not None
+            self.asked[place], call.expires, call.decision = call, earlier.expires, _CHANGED
+            if earlier.checked.digest == call.checked.digest:
+                call.checked, call.decision = earlier.checked, earlier.decision
 
     def take_claims(self, call: DurableCall, checked: CheckedCall) -> None:
         """A worker has said what the call touches."""

@@ -16,7 +16,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from toolweave import Decision, Error
-from toolweave.lowlevel import CANCELLED, EXPIRED, News, identity_of, restore_caller
+from toolweave.lowlevel import CANCELLED, EXPIRED, News
 
 from . import _format1
 from ._budget import MAX_PAYLOAD, MAX_SECONDS, HistoryBudget
@@ -158,7 +158,7 @@ class BatchWorkflow:
     def _mismatch(self, run: RunInput) -> Admission | None:
         """The refusal of a run that is another caller's, or has other calls under the same key."""
         given = self._batch.input
-        ours, theirs = (identity_of(restore_caller(one.caller)) for one in (given.run, run))
+        ours, theirs = (one.caller and one.caller.identity for one in (given.run, run))
         if ours != theirs:
             return Admission(("caller", f"batch '{given.batch}' belongs to another caller"))
         if run.fingerprint not in (None, given.run.fingerprint):

@@ -70,6 +70,8 @@ class Answers:
             self._items[news.position][news.item] = result
         if news.provisional:
             self.provisional.add(news.position)
+        elif news.item is None:
+            self.provisional.discard(news.position)
         if news.pending is not None:
             self.paused[news.position, news.item or 0] = news
         return result

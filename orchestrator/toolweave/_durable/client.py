@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
 
+from .._base.caller import Identity, identity_of
 from .._base.calls import Call, Error
 from .._base.errors import outcome_unknown
 from .._base.options import RunOptions
@@ -21,7 +22,7 @@ from .._journal.format import fingerprint, stored_calls
 from .._orchestrator import Orchestrator
 from .._permissions.approval import by_place
 from .answers import Answers, pending_request
-from .messages import CallOutcome, News, store_decision
+from .messages import CallOutcome, News, StoredCaller, store_caller, store_decision
 
 
 class Connection(Protocol):
@@ -54,8 +55,12 @@ class Backend(Protocol):
     def connect(self, run: "RemoteRun") -> Connection:
         """Prepare for one run, or raise if the backend cannot take it. This does no I/O."""
 
-    async def pending(self, caller: Any) -> list[Request]:
-        """As `Orchestrator.pending`."""
+    async def pending(self, caller: str | None) -> list[tuple[str, str | None, Call, News]]:
+        """The calls that wait for approval: the batch's id, its caller, the call and its news.
+
+        Args:
+            caller: The `identity` of the one whose calls are wanted, or None for everyone's.
+        """
 
 
 class RemoteRun(Lifetime):
@@ -85,6 +90,11 @@ class RemoteRun(Lifetime):
     def seen(self) -> Collection[str]:
         """The names of the news that has been taken."""
         return self._answers.seen
+
+    @property
+    def caller(self) -> StoredCaller | None:
+        """The batch's caller in the form that travels. Raises `TypeError` if it has none."""
+        return store_caller(self.info.caller)
 
     @property
     def written(self) -> list[list[str]]:
@@ -191,7 +201,11 @@ class RemoteOrchestrator(Orchestrator):
 
     async def pending(self, caller: Any = None) -> list[Request]:
         """The requests for approval that wait in the backend, each with its `batch_id`."""
-        return await self._backend.pending(caller)
+        requests = []
+        for batch_id, owner, call, news in await self._backend.pending(identity_of(caller)):
+            whose = caller if caller is not None or owner is None else Identity(owner)
+            requests.append(pending_request(batch_id, whose, call, news))
+        return [request for request in requests if (request.expires or 0) >= time.time()]
 
 
 def _confined_run(

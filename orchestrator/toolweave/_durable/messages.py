@@ -10,7 +10,7 @@ A call's place is its position as text, or `3.0` for the first item of an `[each
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from .._base.caller import Caller, scopes_of
+from .._base.caller import Caller, identity_of, scopes_of
 from .._base.calls import Error
 from .._base.requests import Decision
 from .._base.text import shorten
@@ -33,6 +33,11 @@ class StoredCaller:
     id: str
     scopes: list[str] | None = None
     tenant: str | None = None
+
+    @property
+    def identity(self) -> str | None:
+        """Text that is equal for the same caller, whatever its scopes."""
+        return identity_of(restore_caller(self))
 
 
 def store_caller(caller: Any) -> StoredCaller | None:
@@ -307,6 +312,8 @@ class News:
         items: How many it has, if it is an `[each]` call. Their outcomes hold its value.
         provisional: Its answer stands only until the batch is resumed.
         report: Counts the call's reports of progress, from 1.
+        again: How often the call has been planned again in this run, after an edit of an earlier
+            one. The latest outcome stands.
     """
 
     position: int
@@ -319,10 +326,10 @@ class News:
     _: KW_ONLY
     progress: tuple[Progress, ...] = ()
     report: int = 0
+    again: int = 0
 
     @property
     def name(self) -> str:
         """Tells it from all the other news of its run."""
-        return place_of(self.position, self.item) + (
-            "" if self.outcome else f"+{self.report or ''}"
-        )
+        kind = "" if self.outcome else f"+{self.report or ''}"
+        return place_of(self.position, self.item) + kind + "'" * self.again

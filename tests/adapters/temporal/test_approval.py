@@ -9,6 +9,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from temporalio.worker import Replayer
 
 from support.serial_cases import outcomes
 from toolweave import (
@@ -21,7 +22,7 @@ from toolweave import (
     ToolError,
     tool,
 )
-from toolweave_adapters.temporal import TemporalOrchestrator
+from toolweave_adapters.temporal import BatchWorkflow, TemporalOrchestrator
 
 pytestmark = pytest.mark.anyio
 
@@ -228,3 +229,41 @@ async def test_a_queue_without_workers_is_named(client, queue, serve, caplog):
     assert f"--task-queue {queue}" in caplog.text
     async with serve(shop.tools):
         assert outcomes(await waiting) == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("paused", [True, False])
+async def test_an_edit_of_a_key_runs_the_later_reads_of_that_key_again(serve, client, paused):
+    rows, reads = [0, 1, 2, 3], []
+
+    @tool(reads="row:{row}")
+    async def get(row: int):
+        reads.append(row)
+        return rows[row]
+
+    @tool(writes="row:{row}")
+    async def put(row: int, value: int):
+        rows[row] = value
+
+    def decide(request):
+        return Decision(True, arguments={"row": 1, "value": 3} if request.position == 1 else None)
+
+    async def approve(request):
+        while len(reads) < 3:
+            await asyncio.sleep(0.01)
+        return decide(request)
+
+    given = [{"row": 0, "value": 3}, {"row": 1}, {"row": "{{call:2}}"}, {"row": 2}]
+    given += [{"row": 2, "value": "{{call:2}}"}]
+    calls = [Call("", "put" if "value" in one else "get", one) for one in given]
+    async with serve(Orchestrator([get, put], approve=None if paused else approve)) as durable:
+        async with durable.start(calls) as batch:
+            pass
+        results = batch.results
+        if paused:
+            decisions = {json.dumps(one.key): decide(one) for one in results.pending}
+            results = await durable.resume(results.id, decisions)
+    # A request that showed the stale value is not taken for one on the fresh value.
+    assert outcomes(results) == [None, 3, 3, 2, "denied" if paused else None]
+    assert rows == [0, 3, 2 if paused else 3, 3] and reads.count(2) == 1
+    history = await client.get_workflow_handle(f"toolweave-{results.id}").fetch_history()
+    await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
