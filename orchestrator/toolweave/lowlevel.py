@@ -21,7 +21,6 @@ from ._driving import (
     retarget_references,
     running_call,
 )
-from ._durable.answers import pending_request
 from ._durable.client import RemoteOrchestrator, RemoteRun
 from ._durable.messages import (
     AssignedCall,
@@ -37,8 +36,6 @@ from ._durable.messages import (
     SourceCall,
     StoredCaller,
     place_of,
-    restore_caller,
-    store_caller,
 )
 from ._durable.worker import CallWorker
 from ._execution.attempt import end_notice
@@ -68,7 +65,7 @@ from ._scheduling.keys import ALL_WRITES, ANYTHING, Key, as_spelled, fold, key_t
 from ._scheduling.limit import Capacity, LeakyLimit, Need, require_positive
 from ._scheduling.scheduler import Command, Scheduler
 from ._scheduling.staleness import stale_steps
-from ._scheduling.step import State, Step
+from ._scheduling.step import Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
 from ._tools.hinted_schema import returns_of
@@ -150,7 +147,6 @@ __all__ = [
     "Shared",
     "Sizes",
     "SourceCall",
-    "State",
     "Step",
     "StoredCaller",
     "Supplied",
@@ -190,14 +186,12 @@ __all__ = [
     "open_batch",
     "outcome_unknown",
     "parse_arguments",
-    "pending_request",
     "place_of",
     "printable",
     "read_only_arguments",
     "read_pause",
     "read_record",
     "require_positive",
-    "restore_caller",
     "result_of",
     "retarget_references",
     "returns_of",
@@ -209,7 +203,6 @@ __all__ = [
     "shorten",
     "stale_steps",
     "standing",
-    "store_caller",
     "time_of",
     "value_json",
     "variant",
