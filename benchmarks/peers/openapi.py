@@ -46,6 +46,14 @@ def document(operations: int) -> dict[str, Any]:
     return {"openapi": "3.1.0", "paths": paths, "components": {"schemas": schemas}}
 
 
+def interlinked(operations: int) -> dict[str, Any]:
+    """The same, but each POST takes its resource, and so leads by `$ref` to all the others."""
+    spec = document(operations)
+    for item in spec["paths"].values():
+        item["post"]["requestBody"] = item["post"]["responses"]["200"]
+    return spec
+
+
 def client_with_reply(rows: int) -> httpx.AsyncClient:
     body = json.dumps([{"id": n, "status": "shipped"} for n in range(rows)]).encode()
     headers = {"Content-Type": "application/json"}
@@ -81,6 +89,7 @@ async def calling(operations: int, rows: int) -> list[object]:
 async def main() -> None:
     loading("", document(2))  # imports the validator
     rows = [loading("Generated", document(operations)) for operations in OPERATIONS]
+    rows += [loading("Interlinked", interlinked(operations)) for operations in OPERATIONS]
     rows += [loading(Path(path).name, path) for path in sys.argv[1:]]
     print_table("CPU ms to load a document", ["", "Tools", "In all", "Per tool"], rows)
     print_table(

@@ -84,7 +84,7 @@ def medians(
 ) -> list[dict[str, float]]:
     runs = [[run(code, seconds) for run in sides.values()] for _ in range(rounds)]
     assert all(one["calls"] == calls for both in runs for one in both), runs
-    names = ("seconds", "cpu", "workers")
+    names = ("seconds", "cpu", "workers", "sleep")
     return [{n: median(one[n] for one in own) for n in names} for own in zip(*runs, strict=True)]
 
 
@@ -94,11 +94,13 @@ def report(sides: Mapping[str, Side], latency: float, rounds: int) -> None:
     def cells(values: list[float]) -> list[str]:
         return [f"{one:,.0f}" for one in values] + [f"{values[-1] / values[0]:.2f}x" for _ in ratio]
 
-    rows = [
-        [name, *cells([one["seconds"] * 1e3 for one in medians(sides, code, latency, 20, rounds)])]
-        for name, code in TIMED.items()
-    ]
-    print_table(f"Milliseconds, with tools of {latency:g} s", ["Script", *sides, *ratio], rows)
+    rows = []
+    for name, code in TIMED.items():
+        figures = medians(sides, code, latency, 20, rounds)
+        chain = f"{2 * figures[0]['sleep'] * 1e3:.0f}"  # two calls, as briefly as any did sleep
+        rows.append([name, chain, *cells([one["seconds"] * 1e3 for one in figures])])
+    head = ["Script", "Chain", *sides, *ratio]
+    print_table(f"Milliseconds, with tools of {latency:g} s", head, rows)
 
     rows = []
     for name, template in COUNTED.items():
@@ -110,12 +112,6 @@ def report(sides: Mapping[str, Side], latency: float, rounds: int) -> None:
     with_workers = [f"{name}, with Monty" for name in sides]
     head = ["Script", *sides, *ratio, *with_workers, *ratio]
     print_table("CPU µs per call of a tool that only yields", head, rows)
-
-    ours = {"toolweave": sides["toolweave"]}
-    chains = [medians(ours, COUNTED["Chain"].format(calls=n), 0.002, n, 1)[0] for n in SIZES]
-    costs = [(one["cpu"] + one["workers"]) / n * 1e6 for one, n in zip(chains, SIZES, strict=True)]
-    title = "CPU µs per call with Monty, in a chain of 2 ms calls, where the scout looks in vain"
-    print_table(title, ["Calls", *SIZES], [["toolweave", *(f"{cost:.0f}" for cost in costs)]])
 
     lost = [sum(len(run(EDITS, 0.01)["text"]) < 2 for _ in range(10)) for run in sides.values()]
     print_table("Two gathered edits of one file", ["", *sides], [["Updates lost in 10", *lost]])

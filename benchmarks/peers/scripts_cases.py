@@ -44,19 +44,24 @@ await asyncio.gather(append(path="a", text="x"), append(path="a", text="y"))
 
 
 class Shop:
-    """Each call sleeps for `seconds`."""
+    """Each call sleeps for `seconds`.
+
+    Attributes:
+        slept: How long each call did sleep, which is a little longer.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self.calls = 0
+        self.slept: list[float] = []
         self.text = ""
 
     async def get_order(self, id: int) -> dict[str, int]:
         return {"customer": await self.get_customer(id) + 100}
 
     async def get_customer(self, id: int) -> int:
-        self.calls += 1
+        began = time.perf_counter()
         await asyncio.sleep(self.seconds)
+        self.slept.append(time.perf_counter() - began)
         return id + 1
 
     async def append(self, path: str, text: str) -> str:
@@ -76,20 +81,21 @@ async def serve(shop: Shop, run: Callable[[str], Awaitable[object]]) -> None:
     """Run the script on each line of standard input, and print what it cost."""
     for line in sys.stdin:
         code, shop.seconds = json.loads(line)
-        shop.calls, shop.text = 0, ""
-        began, cpu, children = time.perf_counter(), time.process_time(), _cpu_of_children()
+        shop.slept, shop.text = [], ""
+        began, cpu, children = time.perf_counter(), time.process_time(), cpu_of_children()
         await run(code)
         figures = {
             "seconds": time.perf_counter() - began,
             "cpu": time.process_time() - cpu,
-            "workers": _cpu_of_children() - children,
-            "calls": shop.calls,
+            "workers": cpu_of_children() - children,
+            "calls": len(shop.slept),
+            "sleep": min(shop.slept, default=0.0),
             "text": shop.text,
         }
         print(json.dumps(figures), flush=True)
 
 
-def _cpu_of_children() -> float:
+def cpu_of_children() -> float:
     """Both sides end their Monty processes with each run, so these have been waited for."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime

@@ -69,7 +69,7 @@ class ScriptRun:
         }
         self._workers = Workers()
         # What the script starts from, and whether the session takes on what it leaves.
-        self._base, self._commits = session.state, True
+        self._base, self._commits = session.state.under(self._limits), True
         self._marks = Marks(list(session.marks.untrusted), session.marks.sensitive)
         self._output: list[str] = []
         self._printed = 0
@@ -112,7 +112,7 @@ class ScriptRun:
         self._final_answer = stored["final_answer"]
         self._marks = Marks(**stored["marks"])
         if (state := self._batch.recall("state")) is not None:
-            self._base = State.loads(state)
+            self._base = State.loads(state).under(self._limits)
             # A session that has moved on since keeps its own variables.
             self._commits = own.ids == self._base.ids[: len(own.ids)]
             if self._commits:

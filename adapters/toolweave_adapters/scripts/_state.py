@@ -15,7 +15,7 @@ from pydantic_monty import __version__ as MONTY
 
 from ._functions import BY_NAME
 from ._interpret import PRELUDE, Rest, interpret
-from ._limits import Stopped
+from ._limits import ScriptLimits, Stopped
 from ._program import Program, Site
 from ._steps import Question, Reply
 from ._workers import Worker
@@ -36,6 +36,7 @@ class Script(NamedTuple):
 class State:
     """Attributes:
     ids: The scripts that made it, in order.
+    image_limits: The seconds and bytes that it was made under, which Monty will not raise.
     history: Those of them that touched a variable. None once it has grown too large to keep.
     history_size: Its characters.
     names: Every name that those scripts bound.
@@ -46,6 +47,7 @@ class State:
 
     ids: tuple[str, ...] = ()
     image: bytes | None = None
+    image_limits: tuple[float, float] = (0, 0)
     history: tuple[Script, ...] | None = ()
     history_size: int = 0
     names: frozenset[str] = frozenset()
@@ -74,6 +76,13 @@ class State:
             definitions=earlier if failed else earlier | program.definitions,
             methods=self.methods | program.methods,
         )
+
+    def under(self, limits: ScriptLimits) -> Self:
+        """The same variables, for a script with these limits."""
+        seconds, memory = self.image_limits
+        is_raised = limits.cpu_seconds > seconds or limits.memory > memory
+        image = None if is_raised and self.history is not None else self.image
+        return replace(self, image=image, image_limits=(limits.cpu_seconds, limits.memory))
 
     async def restore(self, worker: Worker) -> None:
         """Give a fresh worker these variables."""
@@ -105,6 +114,7 @@ class State:
         return cls(
             tuple(stored["ids"]),
             base64.b64decode(image) if image and stored["monty"] == MONTY else None,
+            tuple(stored["image_limits"]),
             None if history is None else tuple(Script(*script) for script in history),
             stored["history_size"],
             frozenset(stored["names"]),

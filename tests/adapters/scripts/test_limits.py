@@ -70,6 +70,16 @@ async def test_a_limit_stops_the_script_and_restores_the_variables(code, limit, 
     assert (await session.run("n")).value == 1
 
 
+async def test_a_session_that_is_loaded_with_higher_limits_has_them():
+    world = World(lambda name, key: 0)
+    small = Session(world.orchestrator, limits=ScriptLimits(memory=5_000_000))
+    await small.run("n = put(1, 2)")
+    large = Session.load(world.orchestrator, small.dump())
+    for _ in range(2):
+        assert (await large.run("n + len([0] * 1_000_000)")).value == 1_000_004
+    assert world.writes == [("put", 1, 2)]
+
+
 async def test_a_value_that_is_endless_as_text_is_refused():
     session = Session(World().orchestrator, limits=ScriptLimits(output=1000))
     assert (
