@@ -26,12 +26,18 @@ async def bump_async() -> int:
     return before
 
 
-orchestrator = Orchestrator([bump, bump_async])
-CALLS = [Call("", "bump"), Call("", "bump_async")]
+@tool(reads=[])
+def nap() -> None:
+    time.sleep(0.004)  # so that threads, or gevent's greenlets, run beside one another
+
+
+orchestrator = Orchestrator([bump, bump_async, nap])
+CALLS = [Call("", "bump"), Call("", "bump_async"), Call("", "nap")]
 orchestrator.run_sync(CALLS)  # under --preload, the workers inherit this loop and its threads
 
 
 def app(environ, start_response):
     results = orchestrator.run_sync(CALLS, timeout=60)
+    assert all(result.ok for result in results)
     start_response("200 OK", [("Content-Type", "application/json")])
-    return [json.dumps([os.getpid(), *(result.value for result in results)]).encode()]
+    return [json.dumps([os.getpid(), *(result.value for result in results[:2])]).encode()]

@@ -99,6 +99,7 @@ class Attempt:
                 claims = _named(claims)
                 break
         if run.needs_only_keys and tool.is_async and not job.needs and call.share is None:
+            # It needs no grant if it has no keys, or if it can have them at once.
             if claims:
                 self._hold = GATE.hold(self, run.engine.shared, claims)
             if self._hold or not claims:
@@ -129,7 +130,7 @@ class Attempt:
         return grant.request
 
     def full_grant(self) -> Grant | None:
-        """Its grant, which takes the place of a hold. Any thread may call this."""
+        """Its grant, once the gate has turned every hold into one. Any thread may call this."""
         if self._hold:
             GATE.ask_for_requests()
         return self.grant
@@ -323,13 +324,15 @@ class Attempt:
         if self._hold:
             GATE.drop(self._hold)
             self._hold = 0
-        last = None if self.grant is None else self.grant.end(self.began is not None, may_yet_land)
+        give_back_slots = None
+        if self.grant is not None:
+            give_back_slots = self.grant.end(self.began is not None, may_yet_land)
         if self.nested and (retry_in is not None or call.live or call.nested):
             run.superseded(call, list(self.nested))
         if not call.live:
             run.attempted(call, error, retry_in)
-        if last is not None:
-            last()
+        if give_back_slots is not None:
+            give_back_slots()
 
 
 def _grants_above(run: Lifetime) -> list[Grant]:

@@ -254,7 +254,9 @@ class _TrioRuntime(Runtime):
         scope = self._trio.CancelScope()
 
         async def scoped() -> None:
-            with scope:
+            # A tool may leave a scope of its own open, as in a generator that it did not finish.
+            # Trio then raises here, which from a system task would end the whole program.
+            with suppress(RuntimeError), scope:
                 await work()
 
         self._trio.lowlevel.spawn_system_task(scoped, name="toolweave", context=context)
@@ -301,5 +303,6 @@ def current_time() -> float:
 
 def in_loop() -> bool:
     """Whether this thread is running an event loop."""
-    trio = sys.modules.get("trio")
-    return asyncio._get_running_loop() is not None or bool(trio and trio.lowlevel.in_trio_run())
+    # Another thread may be halfway through importing trio.
+    in_trio = getattr(sys.modules.get("trio.lowlevel"), "in_trio_run", bool)
+    return asyncio._get_running_loop() is not None or in_trio()

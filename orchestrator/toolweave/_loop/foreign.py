@@ -7,28 +7,36 @@ import asyncio
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any
 
 import anyio
 from anyio._core import _eventloop
 
 
+def cancel_scope_of(task: "asyncio.Task[Any] | None") -> Any:
+    """The innermost `anyio.CancelScope` that the task is in, or None."""
+    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+    return getattr(states.get(task), "cancel_scope", None)
+
+
 def is_shielded(task: "asyncio.Task[Any]") -> bool:
     """Whether the task is inside `anyio.CancelScope(shield=True)`, of which asyncio is unaware."""
-    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
-    scope = getattr(states.get(task), "cancel_scope", None)
+    scope = cancel_scope_of(task)
     while scope is not None and not scope.shield:
         scope = getattr(scope, "_parent_scope", None)
     return scope is not None
 
 
 def as_anyio_worker(
-    loop: asyncio.AbstractEventLoop, scope: anyio.CancelScope
-) -> AbstractContextManager[object]:
-    """A block in which `anyio.from_thread` works in this thread, as it does in anyio's own."""
+    loop: asyncio.AbstractEventLoop, scope: anyio.CancelScope, work: Callable[[], object]
+) -> None:
+    """Call `work` so that `anyio.from_thread` works in it, as it does in anyio's own threads."""
     _eventloop.threadlocals.current_cancel_scope = scope
-    return _eventloop.claim_worker_thread(_eventloop.get_async_backend("asyncio"), loop)
+    claim = _eventloop.claim_worker_thread(_eventloop.get_async_backend("asyncio"), loop)
+    # If gevent patched after anyio was imported, greenlets share the claim and each deletes it.
+    with suppress(AttributeError), claim:
+        work()
 
 
 def before_exit(action: Callable[[], None]) -> None:

@@ -11,12 +11,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 
 import anyio
 
-from .foreign import as_anyio_worker
+from .foreign import as_anyio_worker, cancel_scope_of
 from .forks import reset_after_fork
 
 _IDLE_SECONDS = 10.0
@@ -41,12 +41,16 @@ class Pool:
 
     def submit(self, job: Job) -> None:
         """Have `job` start soon, whatever the other jobs do. It must not raise."""
-        with self._lock:
-            self._jobs.append(job)
-            if self._coming:
-                return
-            self._coming = 1
-        self._fetch_thread()
+        try:
+            with self._lock:
+                self._jobs.append(job)
+                if self._coming:
+                    return
+                self._coming = 1
+            self._fetch_thread()
+        except BaseException:  # from a signal's handler; a count that is too low is harmless
+            self._coming = 0
+            raise
 
     def _fetch_thread(self) -> None:
         with self._lock:
@@ -55,13 +59,11 @@ class Pool:
                 return
         try:
             threading.Thread(target=self._serve, name="toolweave", daemon=True).start()
-        except BaseException as error:
+        except RuntimeError as error:  # the system allows no more threads
             with self._lock:
                 self._coming = max(0, self._coming - 1)
-                if not isinstance(error, RuntimeError):  # a signal's handler has raised
-                    raise
                 stranded = [self._jobs.pop() for _ in range(0 if self._coming else len(self._jobs))]
-            for job in stranded:  # the system allows no more threads
+            for job in stranded:
                 job(error)
 
     def _serve(self) -> None:
@@ -71,9 +73,10 @@ class Pool:
             self._work_off(wake)
             if not wake.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
-                    if self._idle.pop(wake, True) is None:
+                    if wake in self._idle:
+                        del self._idle[wake]
                         return
-                wake.acquire()  # it was woken just as it gave up
+                wake.acquire(blocking=False)  # it was woken just as it gave up
 
     def _work_off(self, wake: "threading.Lock") -> None:
         """Run jobs until none is left, then join the idle threads."""
@@ -114,19 +117,19 @@ class LoopThreads:
         context = copy_context()
         if (sniffio := sys.modules.get("sniffio")) and sniffio.current_async_library_cvar.get():
             context.run(sniffio.current_async_library_cvar.set, None)  # the thread runs no loop
-        POOL.submit(partial(self._job, context, work, ended))
+        scope = cancel_scope_of(asyncio.current_task(self._loop)) or self._never_cancelled
+        POOL.submit(partial(self._job, partial(context.run, work), scope, ended))
         return ended
 
     def _job(
         self,
-        context: Context,
         work: Callable[[], object],
+        scope: anyio.CancelScope,
         ended: "asyncio.Future[None]",
         failure: BaseException | None,
     ) -> None:
         if failure is None:
-            with as_anyio_worker(self._loop, self._never_cancelled):
-                context.run(work)
+            as_anyio_worker(self._loop, scope, work)
         self._ended.append((ended, failure))
         if not self._woken:
             self._woken = True

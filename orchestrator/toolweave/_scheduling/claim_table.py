@@ -22,6 +22,7 @@ from .keys import ALL_WRITES, ANYTHING, Key
 T = TypeVar("T")
 
 SHARED, EXCLUSIVE, SHARED_BELOW, EXCLUSIVE_BELOW = range(4)
+_WRITTEN = -1
 Lane = tuple[Key, int]
 _ANY_WRITE, _ANY_OTHER = (ANYTHING, EXCLUSIVE_BELOW), (ANYTHING, SHARED_BELOW)
 
@@ -84,9 +85,9 @@ class ClaimTable(Generic[T]):
         self._holders: dict[int, T] = {}
         self._exclusive: set[int] = set()
         # The claims of the holders that are out of the lanes. Reads cannot conflict with each
-        # other, nor a lone holder with itself, and `_apart` sees that most others do not.
+        # other, nor a lone holder with itself, and `_count_in` sees that most others do not.
         self._outside: dict[int, Sequence[Claim]] = {}
-        # From when one of those writes: how many read each of their keys, or 0 if one writes it,
+        # From when one of those writes: how many read each of their keys, or `_WRITTEN`,
         # and how long the keys are that start with a given segment.
         self._readers: dict[Key, int] | None = None
         self._lengths: dict[str, int] = {}
@@ -108,8 +109,8 @@ class ClaimTable(Generic[T]):
             if mode != READ:
                 self._exclusive.add(order)
                 break
-        plain = not self._readers and (not self._exclusive or len(self._holders) == 1)
-        if plain or (not self._entered and self._apart(claims)):
+        plain = self._readers is None and (not self._exclusive or len(self._holders) == 1)
+        if plain or (not self._entered and self._count_in(claims)):
             self._outside[order] = claims
             return True
         self._sort()
@@ -124,26 +125,26 @@ class ClaimTable(Generic[T]):
         """Put another holder in this place, with the same claims."""
         self._holders[order] = holder
 
-    def _apart(self, claims: Sequence[Claim]) -> bool:
-        """Count these claims in. Returns whether those outside the lanes plainly cannot conflict.
+    def _count_in(self, claims: Sequence[Claim]) -> bool:
+        """Returns whether, with these claims, those outside the lanes still cannot conflict.
 
-        That is so if keys that start alike are of one length, so that none covers another, and no
-        key is claimed twice unless it is only read.
+        That is plain if keys that start alike are of one length, so that none covers another, and
+        no key is claimed twice unless it is only read.
         """
         readers, lengths = self._readers, self._lengths
-        if not readers:
+        if readers is None:
             readers = self._readers = {}
             lengths.clear()
             claims = [*chain.from_iterable(self._outside.values()), *claims]
         for key, mode in claims:
             if not key or lengths.setdefault(key[0], len(key)) != len(key):
                 return False
-            if mode == READ and (count := readers.get(key)) != 0:
+            if mode == READ and (count := readers.get(key)) != _WRITTEN:
                 readers[key] = (count or 0) + 1
             elif key in readers:
                 return False
             else:
-                readers[key] = 0
+                readers[key] = _WRITTEN
         return len(lengths) < 1000  # they are never taken out
 
     def _sort(self) -> None:
@@ -168,7 +169,9 @@ class ClaimTable(Generic[T]):
         if self._exclusive:
             self._exclusive.discard(order)
         if (claims := self._outside.pop(order, None)) is not None:
-            if readers := self._readers:
+            if not self._holders:
+                self._readers = None
+            elif readers := self._readers:
                 for key, _ in claims:
                     if (count := readers.pop(key)) > 1:
                         readers[key] = count - 1

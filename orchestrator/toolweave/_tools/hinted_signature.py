@@ -78,7 +78,7 @@ class HintedSignature(Signature):
         if len(set(every)) < len(every):
             raise TypeError("an alias is also the name or the alias of another parameter")
 
-        self._plain = [(name, one.plain) for name, one in self._parameters.items()]
+        self._names = frozenset(self._parameters)
 
         adapters = {name: one.adapter for name, one in self._parameters.items()}
         self.schema = self._shown(adapters, descriptions)
@@ -109,12 +109,6 @@ class HintedSignature(Signature):
         return normalize_schema(root | {"required": required}, drop_invalid=True)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        for name, plain in self._plain:
-            if name not in arguments or type(arguments[name]) not in plain:
-                break
-        else:
-            if len(arguments) == len(self._plain):
-                return arguments.copy()
         if self._by_alias:
             arguments = self._renamed(arguments)
         valid = {}
@@ -130,7 +124,7 @@ class HintedSignature(Signature):
                 valid[name] = self._value(name, parameter, arguments)
             except Mismatch as problem:
                 problems.append(problem.under([*parameter.aliases, name][0]))
-        if not arguments.keys() <= self._parameters.keys():
+        if not self._names.issuperset(arguments):
             unknown = [key for key in arguments if key not in self._parameters]
             known = self.schema["properties"]
             problems[:0] = (unknown_key(key, known) for key in unknown[:MAX_PROBLEMS])

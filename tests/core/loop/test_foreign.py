@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -47,6 +49,49 @@ def test_a_sync_tool_can_call_back_into_the_loop_through_anyio(backend):
 
     results = anyio.run(Orchestrator([tool(look, reads=[])]).run, calls("look"), backend=backend)
     assert (results[0].error, results[0].value) == (None, [threading.get_ident()] * 2)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_sync_tool_learns_from_anyio_that_a_middleware_has_given_up(backend):
+    began, stopped = threading.Event(), threading.Event()
+
+    def spin() -> None:
+        began.set()
+        with pytest.raises(BaseException, match=r"(?i)cancel"):
+            for _ in range(3000):
+                anyio.from_thread.check_cancelled()
+                time.sleep(0.01)
+        stopped.set()
+
+    async def impatient(request, call_next):
+        async with anyio.create_task_group() as group:
+            group.start_soon(call_next)
+            await anyio.to_thread.run_sync(began.wait)
+            group.cancel_scope.cancel()
+        return await anyio.to_thread.run_sync(stopped.wait, 30)
+
+    orchestrator = Orchestrator([tool(spin, reads=[])], middleware=[impatient])
+    assert anyio.run(orchestrator.run, calls("spin"), backend=backend)[0].value is True
+
+
+def test_a_tool_that_leaves_a_scope_open_does_not_end_a_trio_program():
+    async def lines():
+        with anyio.move_on_after(30):
+            yield "first"
+
+    unfinished = []
+
+    async def head() -> str:
+        unfinished.append(lines())
+        return await anext(unfinished[0])
+
+    async def main():
+        results = await Orchestrator([tool(head, reads=[])]).run(calls("head"))
+        with suppress(RuntimeError):
+            await unfinished[0].aclose()
+        return results[0].value
+
+    assert anyio.run(main, backend="trio") == "first"
 
 
 EXITING = """

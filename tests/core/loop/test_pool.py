@@ -5,6 +5,8 @@ import threading
 import time
 from queue import SimpleQueue
 
+import pytest
+
 from support.batches import calls, codes
 from toolweave import Orchestrator, tool
 from toolweave._loop import pool
@@ -56,3 +58,15 @@ def test_a_call_fails_if_the_system_has_no_thread_for_it_and_the_next_one_runs(m
     assert codes(failed) == ["tool_error"] * 2
     assert "can't start new thread" in failed[0].error.message
     assert asyncio.run(orchestrator.run(calls("look")))[0].value == 1
+
+
+def test_a_signal_that_interrupts_one_submission_does_not_stop_later_jobs(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    own, ran = pool.Pool(), threading.Event()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(own, "_fetch_thread", interrupt)
+        own.submit(lambda _: None)
+    own.submit(lambda _: ran.set())
+    assert ran.wait(30)
