@@ -10,12 +10,6 @@ from typing import Any
 from .._common.render import UNTRUSTED
 from .declared import DeclaredTool
 
-FETCHED_BY_PROVIDER = (
-    *("web_search_tool_result", "web_fetch_tool_result", "mcp_tool_result"),
-    *("web_search_call", "mcp_call"),
-)
-"""The types of what a provider fetched itself: Anthropic's blocks, then OpenAI's items."""
-
 Entry = tuple[str | None, Any]
 """A part of a history: the name of the tool that it came from, if any, and its content."""
 
@@ -36,7 +30,7 @@ def holds_untrusted(history: Iterable[Entry], tools: Mapping[str, DeclaredTool])
         if entry is FETCHED:
             if any(tool.untrusted for tool in tools.values()):
                 return True
-        elif (name in tools and tools[name].untrusted) or _has_notice(content):
+        elif (name is not None and name in tools and tools[name].untrusted) or _has_notice(content):
             return True
     return False
 

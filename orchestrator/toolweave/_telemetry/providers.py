@@ -19,11 +19,11 @@ def providers(traces: Any, meters: Any) -> tuple[Any, Any] | None:
             meters_api is None or getattr(meters_api, METERS[2], True) is None
         ):
             return None
-    found = provider(traces, TRACES), provider(meters, METERS)
+    found = _provider(traces, TRACES), _provider(meters, METERS)
     return None if found == (None, None) else found
 
 
-def provider(given: Any, where: tuple[str, str, str]) -> Any:
+def _provider(given: Any, where: tuple[str, str, str]) -> Any:
     """The `given` provider or else the global one. None if that is one of the API's stand-ins."""
     api, getter, variable = where
     if given is None:

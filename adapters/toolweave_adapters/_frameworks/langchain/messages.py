@@ -12,9 +12,10 @@ from langgraph.types import Command
 from toolweave import Call
 from toolweave.lowlevel import loads
 
+from ..._common.fetched import FETCHED_BY_PROVIDER
 from ..calls import Answer, Reply, Status, TurnCall
 from ..turn import Turn
-from ..untrusted import FETCHED, FETCHED_BY_PROVIDER, Entry
+from ..untrusted import FETCHED, Entry
 
 Handler = Callable[[ToolCallRequest], Any]
 

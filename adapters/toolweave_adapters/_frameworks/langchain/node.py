@@ -50,10 +50,10 @@ class OrderedNode(prebuilt.ToolNode):
     toolbox: Toolbox
 
     # LangGraph passes `config` and `runtime` to a node's function by these names and types.
-    def _func(self, input: Any, config: RunnableConfig, runtime: Runtime) -> Any:  # type: ignore[type-arg]
+    def _func(self, input: Any, config: RunnableConfig, runtime: Runtime) -> Any:
         return run_blocking(self._run_turn(input, config, runtime, True))
 
-    def _afunc(self, input: Any, config: RunnableConfig, runtime: Runtime) -> Any:  # type: ignore[type-arg]
+    def _afunc(self, input: Any, config: RunnableConfig, runtime: Runtime) -> Any:
         sync = self._wrap_tool_call is not None and self._awrap_tool_call is None
         return self._run_turn(input, config, runtime, sync)
 

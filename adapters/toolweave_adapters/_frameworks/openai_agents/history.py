@@ -9,8 +9,9 @@ from typing import Any
 
 from agents import RunContextWrapper
 
+from ..._common.fetched import FETCHED_BY_PROVIDER
 from ..declared import DeclaredTool
-from ..untrusted import FETCHED, FETCHED_BY_PROVIDER, Entry, holds_untrusted
+from ..untrusted import FETCHED, Entry, holds_untrusted
 
 DISTRUSTED: weakref.WeakSet[RunContextWrapper[Any]] = weakref.WeakSet()
 """The contexts of those runs."""
