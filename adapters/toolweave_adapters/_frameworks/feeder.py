@@ -65,7 +65,7 @@ class Feeder:
         if self._calls[-1].status is not None and self._count_settled() == count:
             self._submit_up_to(count)
         elif type(self._next_look) is not asyncio.Handle:  # none, or the timer for `_give_up`
-            self._look_again(asyncio.get_running_loop().call_soon(self._submit_settled))
+            self._look_again(asyncio.get_running_loop().call_soon(self.submit_settled))
 
     def _count_settled(self) -> int:
         while self._settled < len(self._calls) and self._calls[self._settled].status is not None:
@@ -77,24 +77,32 @@ class Feeder:
             self._next_look.cancel()
         self._next_look = handle
 
-    def _submit_settled(self) -> None:
+    def submit_settled(self) -> None:
+        """Submit as many calls as can be, now."""
         last, needed = self._submitted, 0
         for call in self._calls[last : self._count_settled()]:
             needed = max(needed, call.last_named)  # it must be planned with a later one it names
             if call.position >= needed:
                 last = call.position
-        self._submit_up_to(last)
+        if not self.halted:
+            self._submit_up_to(last)
 
     def _submit_up_to(self, last: int) -> None:
         ready, self._submitted = self._calls[self._submitted : last], last
-        if last < len(self._calls):
-            self._look_again(asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT, self._give_up))
-        elif self._next_look is not None:
+        if self._next_look is not None:
             self._look_again(None)
         if ready:
             submissions = self.batch.submit_all(map(self._for_batch, ready))
             for call, submission in zip(ready, submissions, strict=True):
                 submission.on_done(partial(self._take_result, call, submission))
+        else:
+            self._wait_if_idle()
+
+    def _wait_if_idle(self) -> None:
+        """If nothing is left to do but to wait for the framework, do not wait for ever."""
+        is_idle = 0 < self.unanswered == len(self._calls) - self._submitted
+        if is_idle and self._next_look is None and not self.halted:
+            self._look_again(asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT, self._give_up))
 
     def _for_batch(self, call: TurnCall) -> Call | Supplied:
         submitted = call.for_batch(self._has_policy)
@@ -110,13 +118,12 @@ class Feeder:
 
     def _give_up(self) -> None:
         """Nothing has happened for a long time. Other code may keep a call from us for good."""
-        if self.unanswered == len(self._calls) - self._submitted:
-            # Frameworks offer calls in order, so those after the last may only be queued.
-            offered = [call.position for call in self._calls if call.status is Status.OFFERED]
-            passed = [one for one in self._calls[: max(offered, default=0)] if one.status is None]
-            for call in passed or self._calls:
-                call.status = call.status or Status.FAILED
-            self.advance()
+        # Frameworks offer calls in order, so those after the last may only be queued.
+        offered = [call.position for call in self._calls if call.status is Status.OFFERED]
+        passed = [one for one in self._calls[: max(offered, default=0)] if one.status is None]
+        for call in passed or self._calls:
+            call.status = call.status or Status.FAILED
+        self.submit_settled()
 
     def _take_result(self, call: TurnCall, submission: Submission) -> None:
         call.answer = answer_for(call, submission, halted=self.halted)
@@ -124,7 +131,7 @@ class Feeder:
         self.unanswered -= 1
         self._on_answer(call)
         if self._submitted < len(self._calls):
-            self.advance()  # which starts the wait for the others afresh
+            self._wait_if_idle()
 
     def halt(self) -> None:
         """Answer the calls that have not started, without starting them."""

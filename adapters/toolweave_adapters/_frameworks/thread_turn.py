@@ -53,7 +53,10 @@ class ThreadTurn(Turn):
 
     def settle(self, call: TurnCall, status: Status, value: Any = None) -> None:
         with self._lock:
-            super().settle(call, status, value)
+            if call.status is not None:
+                return
+            call.value, call.status, self._has_news = value, status, True
+        self._tell_feeder(Feeder.submit_settled)  # with those that others settle meanwhile
 
     def _tell_feeder(self, news: Callable[[Feeder], None]) -> None:
         if (feeder := self._feeder) is not None:

@@ -78,7 +78,8 @@ class Turn:
         if call.status is None:
             call.value, call.status = value, status
             self._has_news = True
-            self._tell_feeder(Feeder.advance)
+            if self._feeder is not None:
+                self._feeder.advance()
 
     def abandon(self, call: TurnCall, *, alone: bool = False) -> None:
         """Stop a call that the framework no longer waits for. Unless `alone`, start no other."""

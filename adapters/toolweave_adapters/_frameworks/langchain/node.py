@@ -7,7 +7,6 @@ renamed them, and `test_langgraph.py` if they come to mean something else.
 """
 
 import inspect
-import os
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -22,8 +21,8 @@ from toolweave.lowlevel import run_blocking
 from ..toolbox import Toolbox
 from .node_turn import NodeTurn
 
-_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
-"""The size of the `ThreadPoolExecutor` in which LangGraph's node would run sync calls."""
+_DEFAULT_THREADS = 32
+"""The most that the `ThreadPoolExecutor` of LangGraph's node has by default, on any machine."""
 
 _CURRENT: ContextVar[tuple[NodeTurn, Any]] = ContextVar("toolweave_node_turn")
 
