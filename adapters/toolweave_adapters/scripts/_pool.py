@@ -77,7 +77,9 @@ class Pool:
         await self._wait_for_turn()
         held.callback(self._give_back)
         checkout = self._monty.checkout(
-            limits=limits, os_policy=_OS_POLICY, assert_message_annotations=False
+            limits={**limits, "max_suspensions": 2**31},  # the host counts, with a clearer error
+            os_policy=_OS_POLICY,
+            assert_message_annotations=False,
         )
         with _starting():
             return held.enter_context(checkout)

@@ -65,7 +65,6 @@ class ScriptRun:
         self._monty_limits: ResourceLimits = {
             "max_feed_duration_secs": self._limits.cpu_seconds,
             "max_memory": self._limits.memory,
-            "max_suspensions": 2**31,  # the host counts them, and gives a clearer error
         }
         self._workers = Workers()
         # What the script starts from, and whether the session takes on what it leaves.

@@ -298,3 +298,9 @@ class TestStreaming:
         outcome = await session.run(written("a = get(1)\nput(1, a)\n", cut_off=True))
         assert (outcome.error.code, outcome.results, world.writes) == ("cut_off", (), [])
         assert "'a' is not defined" in (await session.run("a")).error.message
+
+
+@virtual
+async def test_a_look_may_ask_the_host_more_often_than_monty_allows_by_default():
+    world, outcome = await run("n = sum(map(get, range(600)))\n[row(n + i) for i in range(600)]")
+    assert (outcome.ok, world.rounds) == (True, 2)
