@@ -5,15 +5,10 @@ Reading the history, rather than keeping a flag, also covers one that was stored
 
 from typing import Any
 
+from .._common.fetched import FETCHED_BY_PROVIDER
 from .._common.render import UNTRUSTED
 from .sdk_values import Block, field, objects_in
 from .settings import Settings
-
-# What a provider fetched itself: Anthropic's result blocks, then OpenAI's items.
-_FETCHED_BY_PROVIDER = (
-    *("web_search_tool_result", "web_fetch_tool_result", "mcp_tool_result"),
-    *("web_search_call", "mcp_call"),
-)
 
 
 def holds_untrusted(settings: Settings, messages: Any) -> bool:
@@ -21,7 +16,7 @@ def holds_untrusted(settings: Settings, messages: Any) -> bool:
     tools, registered = settings.orchestrator.tools, settings.names.registered
 
     def untrusted(block: Block) -> bool:
-        if block.get("type") in _FETCHED_BY_PROVIDER:
+        if block.get("type") in FETCHED_BY_PROVIDER:
             return True
         # A provider's program gets its results bare, so there only the call shows it.
         if field(block.get("caller"), "type") not in (None, "direct"):

@@ -21,6 +21,7 @@ from .._loop.timers import Timers
 from .._planning.records import BatchInfo
 from .._scheduling.bucket import NEVER
 from .._telemetry.observer import Observer
+from .._telemetry.observing import observe
 from .._telemetry.providers import providers
 from .._telemetry.summary import Summary
 from .background import Background, BackgroundTask
@@ -101,7 +102,7 @@ class Lifetime:
         """Start the batch's span and its deadline. Calls may be added from now on."""
         engine = self.engine
         if (found := providers(engine.tracer_provider, engine.meter_provider)) is not None:
-            self.observer = Observer(self.info, *found, self.context, self.span_name, self.part_of)
+            self.observer = observe(self.info, *found, self.context, self.span_name, self.part_of)
             self.info.trace_id = self.observer.trace_id
         if (seconds := self.options.get("timeout")) is not None:
             late = Error("timeout", f"The batch did not finish within {seconds:g} s.", True)

@@ -65,8 +65,8 @@ def test_uvloop_gives_the_results_of_a_serial_run():
 def test_a_notebook_can_call_run_sync_and_await_run():
     cells = [
         f"import sys; sys.path.insert(0, {str(TESTS)!r}); from support.counter_app import *",
-        "assert [result.value for result in orchestrator.run_sync(CALLS)] == [1, 1]",
-        "assert [result.value for result in await orchestrator.run(CALLS)] == [2, 2]",
+        "assert [result.value for result in orchestrator.run_sync(CALLS)] == [1, 1, None]",
+        "assert [result.value for result in await orchestrator.run(CALLS)] == [2, 2, None]",
     ]
     with run_kernel() as kernel:
         replies = [kernel.execute_interactive(cell, timeout=90)["content"] for cell in cells]
