@@ -24,8 +24,6 @@ def label(job: Job) -> str:
 
 def describe_path(path: Sequence[CallRecord]) -> str:
     """A chain such as `1 get_order > 3 track`, without the middle of a very long one."""
-    if len(path) == 1:
-        return label(path[0].job)
     if len(path) <= _MAX_PATH:
         return " > ".join([label(call.job) for call in path])
     half = _MAX_PATH // 2

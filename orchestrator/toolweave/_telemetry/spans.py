@@ -12,7 +12,7 @@ batch that held them all would bring on a collection of the application's whole 
 from collections.abc import Mapping, Sequence
 from contextvars import Context
 from time import time_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import attach
 from opentelemetry.trace import (
@@ -35,7 +35,11 @@ from .._scheduling.step import Step
 from . import attributes, content
 from .critical_path import NOTICEABLE, bottleneck, describe_path, gaps_before, label, tool_name
 from .links import MAX_LINKS, Links
+from .observer import Observer, complain
 from .summary import Summary
+
+if TYPE_CHECKING:
+    from .metrics import Metrics
 
 
 class _Traced:
@@ -60,13 +64,8 @@ class _Traced:
         self.call = call
 
 
-class Spans:
-    """The spans of one run of a batch.
-
-    Attributes:
-        context: Has the batch's span as the current one.
-        recording: Whether the sampler kept the trace.
-    """
+class Spans(Observer):
+    """An observer that also makes spans. `observe` describes its arguments."""
 
     _streamed = False
     _last: _Traced | None = None
@@ -74,12 +73,14 @@ class Spans:
 
     def __init__(
         self,
+        metrics: "Metrics | None",
         tracer: Tracer,
         batch: BatchInfo,
         variables: Context,
         name: str,
-        part_of: Mapping[str, str] | None = None,
+        part_of: Mapping[str, str] | None,
     ) -> None:
+        Observer.__init__(self, metrics, part_of is None)
         self._batch = batch
         self._tracer = tracer
         self._records_content = batch.config.record_content
@@ -101,32 +102,39 @@ class Spans:
         self._elsewhere: dict[Job, SpanContext] = {}
         self._links = Links()
 
-    def span_id(self, call: CallRecord) -> str:
-        """The id of the call's span, or of the batch's."""
+    def ids(self, call: CallRecord) -> dict[str, str | None]:
+        if self.trace_id is None:
+            return {}
         traced = self._calls.get(call.job)
         ids = self._ids_of(traced) if traced and traced.started else self._span.get_span_context()
-        return f"{ids.span_id:016x}"
+        return {"trace_id": self.trace_id, "span_id": f"{ids.span_id:016x}"}
 
     def annotate(self, attributes: Mapping[str, Any]) -> None:
-        """Add attributes to the batch's span."""
         self._span.set_attributes(attributes)
 
     def ran_elsewhere(self, job: Job, span_id: int) -> None:
-        """Note the span that a job of this trace has in another process."""
         trace_id = self._span.get_span_context().trace_id
         self._elsewhere[job] = SpanContext(trace_id, span_id, is_remote=True)
 
     def entered(self, call: CallRecord, streaming: bool) -> None:
         """Make the call's span the current one."""
+        if self._metrics is not None:
+            super().entered(call, streaming)
+        if not self.recording:
+            return
         traced = self._calls.get(call.job) or self._add(call)
-        attach(set_span_in_context(traced.span or self._start(traced, time_ns()), self.context))
         if streaming:
             self._streamed = True
-        if self._records_content and traced.arguments is None:  # before the tool changes them
-            traced.arguments = self._batch.secrets.resolved(call.job)
+        try:
+            attach(set_span_in_context(traced.span or self._start(traced, time_ns()), self.context))
+            if self._records_content and traced.arguments is None:  # before the tool changes them
+                traced.arguments = self._batch.secrets.resolved(call.job)
+        except Exception as error:
+            complain(error, self.trace_id)
 
     def retrying(self, call: CallRecord, error: Error, delay: float) -> None:
         """Add a `retry` event to the call's span."""
+        super().retrying(call, error, delay)
         if (traced := self._calls.get(call.job)) is not None and traced.span is not None:
             facts = {"toolweave.attempt": call.attempts, "toolweave.backoff": delay}
             traced.span.add_event("retry", {"error.type": error.code, **facts})
@@ -134,33 +142,54 @@ class Spans:
 
     def answered(self, call: CallRecord) -> None:
         """Note when the call's span is to end."""
-        self._last = traced = self._calls.get(call.job) or self._add(call)
-        traced.ended = time_ns()
-        if call.waited and "turn" in call.waited:
-            self._streamed = True
+        if self._metrics is not None:
+            super().answered(call)
+        if self.recording:
+            self._last = traced = self._calls.get(call.job) or self._add(call)
+            traced.ended = time_ns()
+            if call.waited and "turn" in call.waited:
+                self._streamed = True
 
     def left(self, call: CallRecord) -> None:
         """Hand the call's span over, unless there may be more to put on it."""
-        traced, edges = self._calls[call.job], self._links.into(call)
-        # A secret may show only in a later call, and a driver may yet add to its attributes.
-        if (self._records_content and self._batch.config.has_secrets) or (
-            call.attributes and "toolweave.early" in call.attributes
-        ):
-            traced.edges = edges
-        else:
-            self._hand_over(traced, edges)
+        if not self.recording:
+            return
+        try:
+            traced, edges = self._calls[call.job], self._links.into(call)
+            # A secret may show only in a later call, and a driver may yet add to its attributes.
+            if (self._records_content and self._batch.config.has_secrets) or (
+                call.attributes and "toolweave.early" in call.attributes
+            ):
+                traced.edges = edges
+            else:
+                self._hand_over(traced, edges)
+        except Exception as error:
+            complain(error, self.trace_id)
 
     def finished(self, summary: Summary) -> None:
         """End the spans that are still open, and the batch's."""
-        now, span = time_ns(), self._span
+        if self._metrics is not None:
+            super().finished(summary)
+        if self.recording:
+            try:
+                self._end_batch(summary)
+            except Exception as error:
+                complain(error, self.trace_id)
+
+    def _end_batch(self, summary: Summary) -> None:
+        now, span, last = time_ns(), self._span, self._last
         if self._handed_over < len(self._calls):
             self._hand_over_the_rest()
-        path = self._critical_path()
+        if last is not None and last.call.step.after is None and not last.call.items:
+            path, described = [last.call], label(last.call.job)
+        else:
+            path = self._critical_path()
+            described = describe_path(path)
         facts: dict[str, Any] = {
             "toolweave.batch.id": self._batch.id,
             "toolweave.batch.calls": summary.calls,
             "toolweave.batch.failed": summary.failed,
-            "toolweave.critical_path": describe_path(path),
+            "toolweave.critical_path": described,
         }
         if summary.pending:
             facts["toolweave.batch.pending"] = summary.pending
