@@ -20,13 +20,13 @@ _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 
 def error_of_failure(failure: Failure, calls: Calls, program: Program) -> tuple[Error, int | None]:
     """With its line. An exception that came from a call keeps that call's code and line."""
+    where = f"Error in the try on line {failure.line}: " if failure.in_try else _where(failure.line)
     for step in reversed(calls.steps):
         if step.result and step.result.error and step.reply == (failure.kind, failure.message):
             line = step.line or failure.line
-            message = f"{_where(line)}{step.question.name} failed: {failure.message}"
+            message = f"{_where(step.line) or where}{step.question.name} failed: {failure.message}"
             advice = _advice(failure, line, program)
             return replace(step.result.error, message=message, suggestion=advice), line
-    where = f"Error in the try on line {failure.line}: " if failure.in_try else _where(failure.line)
     message = f"{where}{failure.kind}: {failure.message}".removesuffix(": ")
     advice = _advice(failure, failure.line, program)
     return Error("script_error", message, False, advice), failure.line

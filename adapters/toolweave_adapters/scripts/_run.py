@@ -255,11 +255,11 @@ class ScriptRun:
             self._error, self._line = _report.error_of_failure(failure, self._host.calls, program)
 
     def _print(self, worker: Worker, stream: str, text: str) -> None:
-        room = self._limits.output - self._printed
+        left = self._limits.output - self._printed
         self._printed += len(text)
-        if room > 0:
-            self._output.append(text[:room])
-        if len(text) > room:
+        if left > 0:
+            self._output.append(text[:left])
+        if len(text) > left:
             worker.kill()  # Monty goes on running if a print callback raises
 
     def _too_much_output(self) -> Stopped | None:

@@ -64,6 +64,8 @@ def test_an_error_that_passes_an_except_is_not_blamed_on_it(run):
     code = "x = 1\ntry:\n    {}\nexcept OSError:\n    pass"
     assert run(code.format("1 / 0")).error.message.startswith("Error in the try on line 2: Zero")
     assert run(code.format("check(5)")).line == 3
+    run("def earlier(): check(5)")
+    assert run(code.format("earlier()")).error.message.startswith("Error in the try on line 2")
 
 
 def test_a_write_may_follow_a_failed_write_that_was_caught(run, world):

@@ -161,7 +161,7 @@ class Scout:
 
     async def _look(self, worker: Worker) -> float:
         """Returns its cost."""
-        look = _Look(self._calls, self._functions, self._room(), self._reach, self._can_pause)
+        look = _Look(self._calls, self._functions, self._most_finds(), self._reach, self._can_pause)
         try:
             at = await self._start(worker, look)
             while isinstance(at, FunctionSnapshot | NameLookupSnapshot):
@@ -188,7 +188,7 @@ class Scout:
         size = len(self._checkpoint or b"") / _BYTES_PER_UNIT
         return _COST_OF_LOOK + size + look.cost - look.found * _CREDIT_PER_FIND
 
-    def _room(self) -> int:
+    def _most_finds(self) -> int:
         early = len(self._calls.unadopted)
         return min(_MOST_UNADOPTED - early, self._most_calls - len(self._calls.steps) - early)
 
@@ -235,16 +235,12 @@ class _Look:
         self,
         calls: Calls,
         functions: Mapping[str, Function],
-        room: int,
+        most_finds: int,
         reach: int,
         can_pause: bool,
     ) -> None:
-        self._calls, self._functions, self._room, self._can_pause = (
-            calls,
-            functions,
-            room,
-            can_pause,
-        )
+        self._calls, self._functions = calls, functions
+        self._most_finds, self._can_pause = most_finds, can_pause
         self._unknown: ExternalResult = {"return_value": reach}
         self._writes_ahead: list[Sequence[Claim]] = []
         self.asked: ChainMap[str, int] = ChainMap()
@@ -292,7 +288,7 @@ class _Look:
                 return self._begun(begun)
             if begun is None and (function.always_reads or function.tool.read_only_if):
                 self._calls.prepare(step, function)
-                if step.call is None or self.found >= self._room:
+                if step.call is None or self.found >= self._most_finds:
                     return None
                 if self._may_start(step):
                     return self._unknown
