@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, cast
 
 import anyio
+import anyio.lowlevel
 from pydantic_monty import MontyError, ResourceLimits
 
 from toolweave import Decisions, Error, Event, Orchestrator, RunOptions, TurnCutOff
@@ -207,6 +208,7 @@ class ScriptRun:
             await self._workers.run(partial(run_probes, probes), self._monty_limits)
         if self._options.get("key") is not None and base.is_read_by(program):
             self._remember_state()
+        await anyio.lowlevel.checkpoint()  # a script that is cancelled already makes no call
         self._host.scout.follow(program, base)
         work = partial(self._interpret, program)
         ending, image = await self._workers.run(work, self._monty_limits)

@@ -35,7 +35,7 @@ Printed = Callable[[str, str], None]
 _LONGEST_QUICK_STEP = 0.04
 # Once its steps have held the loop for longer than this in all, a quick worker gets a thread too.
 _LOOP_SECONDS, _LOOP_SECONDS_PER_STEP = 0.1, 0.0005
-_YIELD_AFTER = 0.002
+_YIELD_AFTER = 0.005  # as long as Python lets a thread hold the GIL
 _LONGEST_CODE_ON_LOOP = 4000
 _LARGEST_QUICK_IMAGE = 2_000_000
 _QUICK_POOL, _PATIENT_POOL = Pool(), Pool()

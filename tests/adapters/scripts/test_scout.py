@@ -9,6 +9,7 @@ from support.script_world import World
 from support.virtual_time import virtual
 from toolweave import Orchestrator, TurnCutOff, tool
 from toolweave_adapters.scripts import Session
+from toolweave_adapters.scripts._scout.scout import Scout
 
 pytestmark = pytest.mark.usefixtures("on_the_loop")
 
@@ -304,3 +305,11 @@ class TestStreaming:
 async def test_a_look_may_ask_the_host_more_often_than_monty_allows_by_default():
     world, outcome = await run("n = sum(map(get, range(600)))\n[row(n + i) for i in range(600)]")
     assert (outcome.ok, world.rounds) == (True, 2)
+
+
+@virtual
+async def test_looking_ends_once_every_call_has_been_started(monkeypatch):
+    look, times = Scout.look, []
+    monkeypatch.setattr(Scout, "look", lambda one: times.append(anyio.current_time()) or look(one))
+    world, _ = await run("for i in range(9): print(get(i))", World(lambda name, key: key + 1))
+    assert (world.rounds, len(times)) == (1, 1)

@@ -55,6 +55,7 @@ host: Any = None
 writes: Any = ()
 ahead = False
 stopped = False
+missed_calls = False
 unknowns = 0
 gaps = 0
 idle_steps = 0
@@ -87,6 +88,16 @@ def stop_if_ahead(value: Any = None) -> Any:
 
 def is_ahead() -> bool:
     return ahead
+
+
+def miss_calls(may: bool) -> None:
+    """Note if the scout passes over something that may call a tool."""
+    global missed_calls
+    missed_calls = missed_calls or may
+
+
+def saw_every_call() -> bool:
+    return not missed_calls
 
 
 def count_unknowns() -> int:
@@ -171,7 +182,7 @@ def change(target: Any, added: Any = ()) -> Any:
     return unknown([target])
 
 
-def skip(calls: Any, read: Any, changed: Any, changes_anything: bool) -> Any:
+def skip(calls: Any, read: Any, changed: Any, changes_anything: bool, calls_tools: bool) -> Any:
     """Allow for code that may or may not run, and give a value that it may have made.
 
     Args:
@@ -179,7 +190,9 @@ def skip(calls: Any, read: Any, changed: Any, changes_anything: bool) -> Any:
         read: For each variable that it reads, a function that gives the value.
         changed: The same for the variables whose values it may change in place.
         changes_anything: It may also change any part of what it reads.
+        calls_tools: It may call any tool at all.
     """
+    miss_calls(calls_tools)
     for name, args, kwargs in calls:
         tool(name, None, args, kwargs)
     sources = _values(read)
@@ -361,6 +374,7 @@ def tool(name: str, line: int | None, args: Any, kwargs: Any) -> Any:
     if known(args) and known(kwargs):
         missing = [index for index, value in enumerate(args) if not whole(value)]
         missing += [key for key, value in kwargs.items() if not whole(value)]
+    miss_calls(missing != [])
     if missing != [] and name not in writes:
         return unknown()
     if missing is None:
@@ -489,7 +503,9 @@ def _watched(function: Any, doubts: Any) -> Any:
 
 
 def _give_up(target: Any, args: Any, kwargs: Any) -> Any:
-    return unknown([target, *_operands(args, kwargs)])
+    operands = _operands(args, kwargs)
+    miss_calls(FUNCTION in map(type, operands))
+    return unknown([target, *operands])
 
 
 def _operands(args: Any, kwargs: Any) -> Any:

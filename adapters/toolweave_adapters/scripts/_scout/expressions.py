@@ -79,7 +79,7 @@ class Expressions:
         calls = [call(name(tool), ast.Starred(name("_"))) for tool in sorted(effects.writes)]
         calls += sorted(effects.write_calls, key=lambda node: (node.lineno, node.col_offset))
         writes = _listed(self._possible_write(node, effects) for node in calls)
-        return scout("skip", writes, read, changed, effects.changes_others)
+        return scout("skip", writes, read, changed, effects.changes_others, effects.calls_tools)
 
     def _possible_write(self, node: ast.Call, effects: Effects) -> ast.expr:
         """A write in skipped code, with the arguments that the code cannot have changed."""

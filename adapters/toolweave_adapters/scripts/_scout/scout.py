@@ -16,6 +16,7 @@ from typing import Any
 from pydantic_monty import (
     ExternalResult,
     FunctionSnapshot,
+    MontyComplete,
     MontyRuntimeError,
     NameLookupSnapshot,
     ResourceLimits,
@@ -102,6 +103,7 @@ class Scout:
         # after replies cannot keep the scout from calls that it has not seen at all.
         self._credit = {"unseen call": float(_FIRST_CREDIT), "reply": float(_FIRST_CREDIT)}
         self._reasons: set[str] = set()
+        self._saw_every_call = False  # so no reply can show it another
         self._earned = 0.0
         self._reach = _LONGEST_REACH
         self._line: int | None = None
@@ -120,7 +122,7 @@ class Scout:
         self._reasons.add("unseen call")
 
     def note_reply(self, step: Step) -> None:
-        if step.awaited_by_scout:
+        if step.awaited_by_scout and not self._saw_every_call:
             self._reasons.add("reply")
 
     def note_idle(self, seconds: float) -> None:
@@ -136,6 +138,7 @@ class Scout:
         payer = self._payer()
         assert payer is not None
         self._reasons.clear()
+        self._saw_every_call = False
         if self._drops != self._calls.drops:  # the checkpoint may rest on one of them
             self._drops, self._checkpoint = self._calls.drops, None
         try:
@@ -179,6 +182,8 @@ class Scout:
                 if result is None:
                     break
                 at = await worker.step(at.resume, result)
+            if isinstance(at, MontyComplete) and not look.left_calls:
+                self._saw_every_call = at.output
         except MontyRuntimeError as error:
             if isinstance(error.exception(), MemoryError | TimeoutError):
                 raise
@@ -229,6 +234,7 @@ class _Look:
         asked: How many times each question has been asked.
         asked_while_exact: What this look changed in that before it got ahead.
         found: The reads that it started.
+        left_calls: It came to a call that it did not start.
     """
 
     def __init__(
@@ -247,6 +253,7 @@ class _Look:
         self.asked_while_exact: dict[str, int] = {}
         self.is_ahead = False
         self.found = 0
+        self.left_calls = False
         self.cost = 0.0
 
     def answer(self, at: FunctionSnapshot) -> ExternalResult | None:
@@ -310,6 +317,7 @@ class _Look:
         if step.reply is None and step.function is not None and self._will_pause(step.function):
             return None
         if step.number is None and self._is_behind_write(step):
+            self.left_calls = True
             return self._unknown  # it was started for another place in the script
         self._count(step.question)
         if self._writes_ahead and (reply := self._calls.preview(step)):
@@ -330,6 +338,7 @@ class _Look:
         self, step: Step, function: Function, missing: Sequence[int | str] | None
     ) -> ExternalResult | None:
         """A call that is left to the script. Later reads may pass it if they do not conflict."""
+        self.left_calls = True
         if self._will_pause(function):
             return None
         if function.always_reads:

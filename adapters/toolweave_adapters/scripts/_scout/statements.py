@@ -46,10 +46,11 @@ class _Place:
 
 
 def rewrite(statements: Sequence[ast.stmt], analysis: Analysis) -> str:
-    """The scout's text for a script."""
+    """The scout's text for a script. Its value is whether it passed over no call of a tool."""
     writes = tuple(sorted(analysis.writes))
     body = _Statements(analysis).block(statements, _Place())
-    module = ast.Module([ast.Expr(scout("begin", name(ASK), writes)), *body, ast.Pass()], [])
+    first, last = scout("begin", name(ASK), writes), scout("saw_every_call")
+    module = ast.Module([ast.Expr(first), *body, ast.Expr(last)], [])
     return f"import {SCOUT}\n{ast.unparse(module)}"
 
 
