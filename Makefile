@@ -68,8 +68,8 @@ bench: .venv/.installed-dev
 
 # Some of these need the programs that .ci/services installs.
 bench-all: bench
-	for name in scale features policies overload tasks tasks_formats scripts frameworks replay journal \
-			sandbox mcp_servers openapi fleet durable; do \
+	for name in scale features policies overload tasks tasks_formats scripts scripts_shapes frameworks \
+			replay journal sandbox mcp_servers openapi fleet durable; do \
 		PATH="$$PATH:$(CURDIR)/.services/bin" $(BENCH) peers.$$name || exit 1; \
 	done
 

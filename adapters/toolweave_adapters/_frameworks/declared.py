@@ -47,7 +47,6 @@ class DeclaredTool:
         self.key_types: dict[str, Any] = {}
         plain = self._make(_never_called)
         self.verbatim, self.marks = plain.verbatim, plain.marks
-        self.declares_write = plain.declared and not plain.read_only
         # A framework takes "07" for 7, and a list may come as JSON text. Neither would be the key.
         for key in plain.declaration.names:
             if (types := _types(self._properties[key], schema)) <= _NOT_TEXT:

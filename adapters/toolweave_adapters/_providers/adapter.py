@@ -59,7 +59,7 @@ class Adapter:
         max_stream_size: Characters of a streamed turn. Past it, the turn counts as cut off.
     """
 
-    format_class: ClassVar[type[Format]]
+    _format_class: ClassVar[type[Format]]
     """The translation to and from the provider's JSON."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Adapter:
         max_turn_size: int = MAX_TURN_SIZE,
         max_stream_size: int = 32_000_000,
     ) -> None:
-        format, runner, clipped = self.format_class(), orchestrator, None
+        format, runner, clipped = self._format_class(), orchestrator, None
         if read_result:
             clipped = ClippedValues(min(max_result_size, max_turn_size))
             runner = orchestrator.with_tools([*orchestrator.tools.values(), *clipped.tools])

@@ -26,7 +26,7 @@ class OpenAIChat(Adapter):
     that.
     """
 
-    format_class = ChatFormat
+    _format_class = ChatFormat
 
     @property
     def require_finish_reason(self) -> bool:
@@ -61,7 +61,7 @@ class OpenAIResponses(Adapter):
     the loop does not poll.
     """
 
-    format_class = ResponsesFormat
+    _format_class = ResponsesFormat
 
 
 class AnthropicMessages(Adapter):
@@ -84,7 +84,7 @@ class AnthropicMessages(Adapter):
     model go on after `pause_turn` or `compaction`.
     """
 
-    format_class = MessagesFormat
+    _format_class = MessagesFormat
 
 
 class GeminiContent(Adapter):
@@ -99,7 +99,7 @@ class GeminiContent(Adapter):
     value that holds `$ref`, or a number too long for a double, is sent as JSON text.
     """
 
-    format_class = GenerateContentFormat
+    _format_class = GenerateContentFormat
 
 
 class BedrockConverse(Adapter):
@@ -115,7 +115,7 @@ class BedrockConverse(Adapter):
     five documents of 4.5 MB, and one video.
     """
 
-    format_class = ConverseFormat
+    _format_class = ConverseFormat
 
     @property
     def error_status(self) -> bool:

@@ -25,7 +25,8 @@ def detect(saved: Any) -> type[Adapter] | None:
     if isinstance(saved, list):
         for adapter in FORMATS.values():
             if any(
-                isinstance(item, dict) and adapter.format_class.is_event(item) for item in saved[:3]
+                isinstance(item, dict) and adapter._format_class.is_event(item)
+                for item in saved[:3]
             ):
                 return adapter
         kinds = [item.get("type") for item in saved if isinstance(item, dict)]

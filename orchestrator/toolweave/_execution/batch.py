@@ -67,8 +67,7 @@ class Batch:
         else:
             run.loop.call(partial(run.cancel_call, position))
 
-    def emit(self, event: object) -> None:
-        """Put an `event` of your own among the batch's, such as text from the model."""
+    def _emit(self, event: object) -> None:
         if not isinstance(event, Results):
             self._events.append(event)
         if self._arrived is not None:
@@ -84,7 +83,7 @@ class Batch:
         if self._started is not None:
             raise RuntimeError("a batch runs once")
         self._started = run = self._make_run()
-        run.emit = self.emit
+        run.emit = self._emit
         return run
 
     async def __aexit__(

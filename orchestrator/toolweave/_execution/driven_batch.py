@@ -144,10 +144,6 @@ class DrivenBatch(OpenBatch):
                 state.source = "driver"
         return self._start(states)
 
-    def supply(self, call: Call, value: Any = None, *, error: Error | None = None) -> Submission:
-        """Add one call whose answer is known, as `Supplied` describes."""
-        return self.submit_all([Supplied(call, value, error)])[0]
-
     def _start(self, calls: Sequence[CallState]) -> list[Submission]:
         for call in calls if self._lenient else ():
             if call.job.tool is None or not call.job.tool.declared:

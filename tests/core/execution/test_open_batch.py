@@ -130,7 +130,7 @@ async def test_a_driver_supplies_answers_and_holds_pauses():
 
     orchestrator, ran = shop()
     async with open_batch(orchestrator, approve=approve) as batch:
-        batch.supply(call("write", "x"), error=Error("tool_error", "refused there"))
+        batch.submit_all([Supplied(call("write", "x"), error=Error("tool_error", "refused there"))])
         await batch.submit(call("write", "x"))
     assert codes(batch.results) == ["tool_error", "skipped"]
     async with open_batch(orchestrator, approve=approve) as batch:
