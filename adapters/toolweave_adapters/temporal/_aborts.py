@@ -11,24 +11,26 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from temporalio import activity, workflow
-
 T = TypeVar("T")
 
 _POLL = 0.05
-_aborted: WeakValueDictionary[tuple[str | None, str], object] = WeakValueDictionary()
+_aborted: WeakValueDictionary[int, object] = WeakValueDictionary()
 
 
-def announce_abort(run_id: str, driver: object) -> None:
-    """In the workflow: this run is aborted. That is known for as long as its `driver` lives."""
-    _aborted[workflow.info().run_id, run_id] = driver
+def announce_abort(driver: object) -> None:
+    """In the workflow: this driver's run is aborted.
+
+    That is known by the driver's `id`, and not the run's. A worker that evicts a workflow aborts
+    its driver, and then replays the same run with a new one.
+    """
+    _aborted[id(driver)] = driver
 
 
-async def unless_aborted(run_id: str, work: Coroutine[Any, Any, T]) -> T | None:
-    """In a local activity: the result of `work`, or None if the run is aborted first."""
-    key, task = (activity.info().workflow_run_id, run_id), asyncio.create_task(work)
+async def unless_aborted(driver_id: int, work: Coroutine[Any, Any, T]) -> T | None:
+    """In a local activity: the result of `work`, or None if its driver is aborted first."""
+    task = asyncio.create_task(work)
     try:
-        while not task.done() and key not in _aborted:
+        while not task.done() and driver_id not in _aborted:
             await asyncio.wait([task], timeout=_POLL)
         return task.result() if task.done() else None
     finally:

@@ -67,7 +67,7 @@ class Activities:
             return size > MAX_VALUE
 
         checking = self._worker.check(wanted.assignment, is_enough)
-        answers = await unless_aborted(wanted.run, checking) or []
+        answers = await unless_aborted(wanted.driver, checking) or []
         if wanted.version == 1:
             _format1.unfold([one for whole in answers for one in (whole, *(whole.items or ()))])
         # One that is too large keeps its wide claims, as any call does that is not understood.

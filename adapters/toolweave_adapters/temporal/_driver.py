@@ -60,7 +60,7 @@ class Driver:
             self._stops.append(stop)
             if stop.position is None:
                 run.aborted, run.left_open = stop.reason, True
-                announce_abort(run.input.id, self)
+                announce_abort(self)
 
     async def run(self) -> None:
         """Returns when every call has an answer, and that is in the audit record."""
@@ -197,7 +197,7 @@ class Driver:
             assigned = [batch.assigned(one.call, run.input) for one in calls[done:]]
             assignment = batch.assignment(assigned, run.input, values=True)
             assignment.binds = max(0, len(binds) - done)
-            wanted = CheckInput(batch.input.version, assignment, run.input.id)
+            wanted = CheckInput(batch.input.version, assignment, id(self))
             try:
                 packed = await start_locally("toolweave.check", wanted)
             except ActivityError:

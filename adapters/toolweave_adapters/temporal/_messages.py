@@ -96,7 +96,7 @@ class CheckInput:
 
     version: int
     assignment: Assignment
-    run: str
+    driver: int  # its `id`, by which the activity learns of an abort
 
 
 @dataclass(slots=True)
