@@ -16,6 +16,10 @@ from .findings import Ignored
 from .report import Finding
 from .running import Facts, Runner, TurnRun, differences, facts_of
 
+_REPEATS = 6
+"""How often a difference must come again. A value that flips at random, such as a duration of
+0.000 or 0.001 s, then passes for one of order less than once in 8,000 times."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Pair:
@@ -85,9 +89,10 @@ class Reordering:
         if not (paths := [one for one in differences(written, swapped) if not self.ignored(one)]):
             return
         # Again, to tell the order from chance. In turns, so that a clock cannot tick unnoticed.
-        moving = set()
-        for order, before in zip(orders, (written, swapped), strict=True):
-            moving.update(differences(before, await self._outcome(pair, order)))
+        moving: set[str] = set()
+        for order, before in [*zip(orders, (written, swapped), strict=True)] * _REPEATS:
+            if not moving.issuperset(paths):
+                moving.update(differences(before, await self._outcome(pair, order)))
         scrub, number = pair.run.scrub, pair.run.turn.number
         if not (steady := [path for path in paths if path not in moving]):
             kinds = sorted({path.partition("/")[0] for path in paths})

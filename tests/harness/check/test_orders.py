@@ -79,6 +79,15 @@ def test_a_value_that_always_differs_is_not_blamed_on_the_order(checked):
     assert "varies in any one order too" in str(report)
 
 
+def test_a_value_that_flips_with_the_order_only_at_first_is_not_blamed_on_it(checked):
+    calls = itertools.count()
+
+    def took() -> int:
+        return number % 2 if (number := next(calls)) < 8 else 0
+
+    assert checked([PUT, tool(took, reads=[])], putting("a", 1), "took").ok
+
+
 def test_a_read_that_changed_the_state(found):
     async def state():
         return data
