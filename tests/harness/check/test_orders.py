@@ -85,7 +85,7 @@ def test_a_value_that_flips_with_the_order_only_at_first_is_not_blamed_on_it(che
     def took() -> int:
         return number % 2 if (number := next(calls)) < 8 else 0
 
-    assert checked([PUT, tool(took, reads=[])], putting("a", 1), "took").ok
+    assert checked([PUT, tool(took, reads=[])], putting("a", 1), "took", **HOOKS).ok
 
 
 def test_a_read_that_changed_the_state(found):
