@@ -39,6 +39,7 @@ async def timed(work: Work, repeats: int) -> float:
     began = time.process_time()
     for _ in range(repeats):
         await work()
+    time.sleep(0.005)  # or a thread that the work has woken, such as an exporter, bills the next
     return (time.process_time() - began) / repeats
 
 
