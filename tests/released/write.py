@@ -3,7 +3,7 @@
 A release's folder is written once, by that release, and never edited: it stands for what its users
 have on disk. With `redis-server` and `temporal` on the path:
 
-    PYTHONPATH=tests python -m released.write tests/released/VERSION
+    PYTHONPATH=tests:benchmarks python -m released.write tests/released/VERSION
 """
 
 import asyncio
@@ -82,14 +82,14 @@ def write_redis(folder):
 async def write_histories(folder, address):
     client = await Client.connect(address, identity="writer")
     local = shop.orchestrator([])
-    adapter = AnthropicMessages(TemporalOrchestrator(local, client))
+    adapter = AnthropicMessages(TemporalOrchestrator(local, client, plaintext_secrets=True))
 
     async def save(name, results):
         history = await client.get_workflow_handle(f"toolweave-{results.id}").fetch_history()
         events = ",\n".join(map(json.dumps, history.to_json_dict()["events"]))
         (folder / name).write_text(f'{{"events": [\n{events}\n]}}\n')
 
-    async with create_worker(local, client, build_id="writer"):
+    async with create_worker(local, client, build_id="writer", plaintext_secrets=True):
         turn = await adapter.run(shop.RESPONSE, caller="ann", prompt=shop.PROMPT)
         await save("temporal-paused.json", turn.results)
         await adapter.resume(turn.results.id, shop.DECISIONS, caller="ann")

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, and means the same. See write.py for how it was made."""
+"""What each release stored still opens, and means the same. See write.py for how it was made."""
 
 import json
 import shutil
@@ -20,22 +20,32 @@ from toolweave_harness.cli.main import app
 
 pytestmark = pytest.mark.anyio
 
-STORED = Path(__file__).with_name("0.1.0")
-IDS = json.loads((STORED / "batch-ids.json").read_text())
 IDEMPOTENCY_KEYS = {
-    "sqlite": "2b09dccff79d3369c60a6fe2d6abf98a",
-    "redis": "e17fba07eb02e82b79d9c26cdb6cdefc",
+    ("0.1.0", "sqlite"): "2b09dccff79d3369c60a6fe2d6abf98a",
+    ("0.1.0", "redis"): "e17fba07eb02e82b79d9c26cdb6cdefc",
+    ("0.2.0", "sqlite"): "e078b9c252ee520fd3800e279f75dfb7",
+    ("0.2.0", "redis"): "8c2b201fdd13fa359e351f1ab58ab700",
 }
-"""What 0.1.0 gives the paused charge. A payment service may have seen it already."""
+"""What each release gives the paused charge. A payment service may have seen it already."""
 
 
-def lines(name):
-    return [json.loads(line) for line in (STORED / name).read_text("utf-8").splitlines()]
+def lines(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def copy(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "stored")
+def copy(release, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(release), tmp_path / "stored")
+
+
+@pytest.fixture
+def ids(copy, kind):
+    return json.loads((copy / "batch-ids.json").read_text())[kind]
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -49,7 +59,7 @@ def journal(kind, copy, request):
         return SQLiteJournal(copy / "journal.db")
     server, namespace = request.getfixturevalue("redis_server"), uuid.uuid4().hex
     with server.client() as client:
-        for command, key, *values in lines("redis.jsonl"):
+        for command, key, *values in lines(copy / "redis.jsonl"):
             client.execute_command(command, key.replace("released", namespace), *values)
     return RedisJournal(server.url, namespace=namespace)
 
@@ -67,17 +77,17 @@ def toolweave(copy, monkeypatch):
     return run
 
 
-async def test_a_paused_turn_resumes(journal, kind):
+async def test_a_paused_turn_resumes(journal, ids, release, kind):
     effects = []
     adapter = AnthropicMessages(shop.orchestrator(effects, journal=journal))
 
-    waiting = await adapter.resume(IDS[kind]["paused"], {}, caller="ann")
+    waiting = await adapter.resume(ids["paused"], {}, caller="ann")
     assert [(r.position, r.item) for r in waiting.pending] == [(3, 0), (3, 1), (4, None), (6, None)]
     assert effects == []
 
-    turn = await adapter.resume(IDS[kind]["paused"], shop.DECISIONS, caller="ann")
+    turn = await adapter.resume(ids["paused"], shop.DECISIONS, caller="ann")
     assert sorted(effects) == [
-        ("charge", shop.CARD, 250, IDEMPOTENCY_KEYS[kind]),
+        ("charge", shop.CARD, 250, IDEMPOTENCY_KEYS[release, kind]),
         ("receipt", "R-250"),
         ("refund", 11, "damaged"),
         ("ship", "R-1", "Oslo", "slow"),
@@ -95,25 +105,25 @@ async def test_a_paused_turn_resumes(journal, kind):
     assert [block["tool_use_id"] for block in answers["content"]] == [c.id for c in shop.PAUSING]
     assert "refunded 11" in str(answers["content"][2]) and "denied" in str(answers["content"][2])
 
-    await adapter.resume(IDS[kind]["paused"], shop.DECISIONS, caller="ann")
+    await adapter.resume(ids["paused"], shop.DECISIONS, caller="ann")
     assert len(effects) == 4
     *_, charged = (record for record in await journal.audit() if record["tool"] == "charge")
     assert (charged["event"], charged["prompt"]) == ("write", shop.PROMPT)
 
 
-async def test_stored_decisions_stand(journal, kind):
+async def test_stored_decisions_stand(journal, ids):
     effects = []
     adapter = AnthropicMessages(shop.orchestrator(effects, journal=journal))
     decisions = {(3, 1): True, 4: False, 6: True}
-    turn = await adapter.resume(IDS[kind]["partly decided"], decisions, caller="bo")
+    turn = await adapter.resume(ids["partly decided"], decisions, caller="bo")
     assert effects == [("ship", "R-1", "Oslo", "slow")]
     refunds = str(turn.messages[1]["content"][2])
     assert "refunded 11" in refunds and "Too late." in refunds
 
 
-async def test_a_paused_turn_keeps_its_owner(journal, kind):
+async def test_a_paused_turn_keeps_its_owner(journal, ids):
     with pytest.raises(PermissionError):
-        await shop.orchestrator([], journal=journal).resume(IDS[kind]["paused"], {}, caller="bo")
+        await shop.orchestrator([], journal=journal).resume(ids["paused"], {}, caller="bo")
 
 
 async def test_a_finished_key_repeats_nothing(journal):
@@ -131,8 +141,8 @@ async def test_a_finished_key_repeats_nothing(journal):
         await orchestrator.run(shop.FINISHING[:2], key="turn-1", caller="ann")
 
 
-async def test_audit_records_are_whole(journal):
-    records, exported = await journal.audit(), lines("audit.jsonl")
+async def test_audit_records_are_whole(journal, copy):
+    records, exported = await journal.audit(), lines(copy / "audit.jsonl")
     same_in_both = exported[0].keys() - {"version", "time", "batch"}
 
     def facts(some):
@@ -142,9 +152,9 @@ async def test_audit_records_are_whole(journal):
     assert {record["prompt"] for record in records} == {"Note the payment.", shop.PROMPT}
 
 
-def test_the_journal_exports_what_it_did(toolweave):
+def test_the_journal_exports_what_it_did(toolweave, copy):
     again = toolweave("audit", "journal.db", "--format", "jsonl").splitlines()
-    for before, now in zip(lines("audit.jsonl"), map(json.loads, again), strict=True):
+    for before, now in zip(lines(copy / "audit.jsonl"), map(json.loads, again), strict=True):
         assert now.items() >= before.items()
 
 
@@ -155,19 +165,20 @@ def test_an_audit_export_gives_its_metrics(toolweave):
 
 
 @pytest.mark.parametrize("name", ["temporal-paused.json", "temporal-finished.json"])
-async def test_a_temporal_history_replays(name):
-    history = WorkflowHistory.from_json("stored", (STORED / name).read_text("utf-8"))
+async def test_a_temporal_history_replays(copy, name):
+    history = WorkflowHistory.from_json("stored", (copy / name).read_text("utf-8"))
     replayed = await Replayer(workflows=[BatchWorkflow]).replay_workflow(history)
     assert replayed.replay_failure is None
 
 
-def test_a_recording_replays(toolweave):
+def test_a_recording_replays(toolweave, release):
     report = json.loads(toolweave("bench", "recording.jsonl", "--only", "none", "--json"))
     assert (report["workload"]["batches"], report["workload"]["calls"]) == (2, 11)
     graph = next(one for one in report["strategies"] if one["name"] == "graph")
     assert graph["equals_serial"] and graph["execution"]["errors"] == {"invalid_arguments": 1}
     # One search and then two greetings of one user; six searches at two in 0.1 s.
-    assert (graph["p50"], graph["p99"]) == pytest.approx((0.054, 0.210), abs=0.001)
+    chain = {"0.1.0": 0.054, "0.2.0": 0.051}[release]
+    assert (graph["p50"], graph["p99"]) == pytest.approx((chain, 0.210), abs=0.001)
     assert [cost["name"] for cost in report["costs"]] == ["search", "greet"]
 
 
