@@ -72,7 +72,7 @@ plugins:
             # After private names: members that only toolweave uses, and hooks that a framework calls.
             filters:
               - "!^_"
-              - "!^(after_fork|buckets?|format_class|guards_service|latency|restore)$"
+              - "!^(after_fork|buckets?|guards_service|latency|restore)$"
               - "!^(a?wrap_|prepare_|for_agent$|for_run$|get_ordering$|toolbox$)"
             group_by_category: false
             members_order: [__all__, source]
