@@ -17,8 +17,7 @@ from .._loop.forks import reset_after_fork
 from .._planning.job import Job
 from .._scheduling.bucket import NEVER
 from .._scheduling.claim_table import ClaimTable
-from .._scheduling.claims import READ, USE, Claim
-from .._scheduling.keys import ALL_FILES
+from .._scheduling.claims import READ, USE, Claim, file_claims
 
 _MAX_ENTRIES = 10_000
 _MAX_SIZE = 64_000_000
@@ -77,7 +76,7 @@ class ResultCache:
     ) -> Flight:
         """The flight of the calls with this key and this very `deps` object."""
         key = key, id(deps)
-        if _files(claims):
+        if file_claims(claims):
             _READING_FILES[id(self)] = self
         with self._lock:
             flight = self._flights.get(key)
@@ -130,9 +129,9 @@ class ResultCache:
         """A call has ended. Earlier reads of what it has changed are not kept or joined."""
         if self._flights:
             self._drop_opposed(job.keys)
-        if job.writes and _READING_FILES and (files := _files(job.keys)):
+        if job.writes and _READING_FILES and (files := file_claims(job.keys)):
             for reference in _READING_FILES.valuerefs():
-                if (other := reference()) is not None:
+                if (other := reference()) is not None and other is not self:
                     other._drop_opposed(files)
 
     def _drop_opposed(self, claims: Sequence[Claim]) -> None:
@@ -165,10 +164,6 @@ class ResultCache:
             del self._flights[flight.key]
             self._table.remove(flight.order)
             self._size -= flight.size
-
-
-def _files(claims: Sequence[Claim]) -> list[Claim]:
-    return [claim for claim in claims if claim[0][:1] == ALL_FILES]
 
 
 def _landed() -> None:

@@ -14,11 +14,10 @@ from .._base.errors import ToolError
 from .._loop.backend import Signal
 from .._loop.threads import ThreadCall
 from .._scheduling.bucket import NEVER
-from .._scheduling.claims import Claim
+from .._scheduling.claims import Claim, file_claims
 from .._scheduling.coordinator import Lease, LeaseRequest
 from .._scheduling.gate import GATE
 from .._scheduling.gate_request import GRANTED, WAITING, GateRequest, notify
-from .._scheduling.keys import ALL_FILES
 from .._scheduling.limit import Need
 from .call_state import CallState
 from .lifetime import Lifetime
@@ -226,7 +225,7 @@ class Grant:
         request, seconds = self.request, _LEASE_WAIT
         # Files are also kept from orchestrators that do not use this coordinator. They are asked
         # for only under the lease, so that the coordinator sees every other wait for them.
-        files = [claim for claim in request.leased if claim[0][:1] == ALL_FILES]
+        files = file_claims(request.leased)
         while True:
             lease = await self._acquire(request, on_lost)
             try:

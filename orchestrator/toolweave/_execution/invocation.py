@@ -12,7 +12,7 @@ from .._base.values import dump_value
 from .._journal.ids import idempotency_key
 from .._loop.signals import raised_by_signal
 from .._permissions.policy import request_for
-from .._tools.finishing import PLAIN, finish_async
+from .._tools.finishing import finish_async
 from .call_state import CallState
 from .grant import Grant
 from .lifetime import LINEAGE
@@ -63,8 +63,7 @@ async def through_middleware(
         lent = arguments | call.job.lend_arguments(True, decided) if called else arguments
         call.source, called = None, True
         if tool.is_async:
-            given = await tool.run(**lent)
-            value = given if type(given) in PLAIN else await finish_async(given)
+            value = await finish_async(tool.run(**lent))
         elif grant is not None and grant.thread is not None and grant.thread.leave(lambda: None):
             raise Refusal("resource_busy", "Not run again: it is still running.")
         else:

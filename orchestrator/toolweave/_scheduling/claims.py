@@ -31,6 +31,11 @@ Keys = str | Iterable[str] | Callable[..., str | Iterable[str] | None]
 _LISTS = (list, tuple, set, frozenset)
 
 
+def file_claims(claims: Iterable[Claim]) -> list[Claim]:
+    """Those on files, which unlike other keys are the same for every orchestrator."""
+    return [claim for claim in claims if claim[0][:1] == ALL_FILES]
+
+
 class _Field(NamedTuple):
     """`{name.part.part}`, or `{name:path}` if its value `nests` at slashes."""
 

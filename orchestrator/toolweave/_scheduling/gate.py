@@ -98,13 +98,14 @@ class Gate:
         self._to_serve: deque[_Bucket] = deque()
 
     def hold(self, holder: Holder, scope: object, claims: Sequence[Claim]) -> int:
-        """Grant keys without a request, if nobody waits and nobody has them. Else returns 0.
+        """Give a call its keys at once, if no other call conflicts with it and none is waiting.
 
-        Most calls need only keys that nobody else wants, and a request would be a sixth of their
-        cost. So the holder is asked for one only once something has to look at it.
+        Most calls need only keys that nobody else wants, and making a `GateRequest` would be a
+        sixth of their cost. A hold is therefore just an entry in the table of claims. When another
+        call makes a request, or statistics are read, each holder is asked for a request after all.
 
         Returns:
-            A number to give to `drop`.
+            A number to give to `drop`, or 0 if the call must use `request` instead.
         """
         with self._lock:
             if self._waiting or id(scope) != self._plain_scope:

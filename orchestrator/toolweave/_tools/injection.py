@@ -27,7 +27,7 @@ from typing import Any
 import anyio.to_thread
 
 from .depends import Dependency
-from .finishing import PLAIN, finish, finish_async
+from .finishing import finish, finish_async
 
 CONTEXT = "toolweave context"
 """The keyword for the `Context` when only factories take it. No parameter can have this name."""
@@ -106,11 +106,11 @@ class Injector:
                                 one, _call(one, context, made), stack
                             )
                     if self._tool_is_async:
-                        value = await fn(**arguments, **_values(self._dependencies, made))
+                        value = fn(**arguments, **_values(self._dependencies, made))
                     else:
                         work = partial(self._run_in_thread, fn, arguments, context, made)
                         value = await _to_its_end(work, self._thread)
-                    return value if type(value) in PLAIN else await finish_async(value)
+                    return await finish_async(value)
                 finally:
                     scope.shield = True  # a cancelled call must still roll back
 
