@@ -64,7 +64,8 @@ async def check(
       misses what a program reads, and what it writes elsewhere.
     - SQLite, through its own trace, which removes a trace callback of yours. That misses triggers,
       the tables behind a view, and a connection that another thread opened before the check, unless
-      it is instrumented.
+      it is instrumented. While the check runs, two threads must not use one connection at the same
+      moment: under a trace, Python's sqlite3 then hangs.
     - Other SQL, through OpenTelemetry spans that sqlglot parses. That misses procedures too, and
       bound values: in `orders.id = ?`, the value is taken to be the argument `order_id` or `id`.
     - HTTP, through spans: the method and the URL, but not the body.

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -79,7 +79,9 @@ class Watcher:
             _install_hook()
             engine = getattr(sys.modules.get("sqlalchemy"), "Engine", ())
             connections, providers, engines = _instances(sqlite3.Connection, TracerProvider, engine)
-            stack.enter_context(sqlite.tracing(connections, _trace_for, self.unseen))
+            stack.enter_context(
+                sqlite.tracing(connections, _on_connect, _on_statement, self.unseen)
+            )
             stack.enter_context(spans.receiving(_on_span, providers, engines, self.unseen))
             self._stack = stack.pop_all()
         return self
@@ -149,11 +151,9 @@ def _on_span(attributes: Mapping[str, Any]) -> None:
         events.spans.append(attributes)
 
 
-def _trace_for(file: str) -> sqlite.Trace:
-    file = file and os.path.realpath(file)
+def _on_connect(file: str) -> None:
     if (events := _current) is not None:
         events.connected.append(file)
-    return partial(_on_statement, file)
 
 
 def _on_statement(file: str, text: str) -> None:
