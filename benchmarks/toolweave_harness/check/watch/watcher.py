@@ -102,11 +102,16 @@ class Watcher:
 
 
 def _instances(*kinds: Any) -> list[list[Any]]:
-    """The live objects of each type. No library lists its connections or engines."""
-    objects = gc.get_objects()
+    """The live objects of each type. No library lists its connections or engines.
+
+    An instance refers to its class. `gc.get_objects` would also hold the tuples that other threads
+    are still filling, which makes those threads raise SystemError.
+    """
+    classes = [kind for kind in kinds if isinstance(kind, type)]
+    for one in classes:  # and so on through the subclasses, as they are added
+        classes += type.__subclasses__(one)
+    found = gc.get_referrers(*classes)
     # Not `isinstance`, which would wake lazy proxies.
-    types = {one for one in set(map(type, objects)) if issubclass(one, kinds)}
-    found = [one for one in objects if type(one) in types]
     return [[one for one in found if issubclass(type(one), kind)] for kind in kinds]
 
 

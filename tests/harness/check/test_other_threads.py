@@ -1,9 +1,11 @@
-"""SQLite connections that the application's threads share: a check sees them and does no harm."""
+"""A check does no harm to the application's other threads, and sees connections that they share."""
 
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from threading import Event
 
 import pytest
 
@@ -25,7 +27,7 @@ BUSY_THROUGHOUT = """
 def poll():
     db = connect()
     while not stop.is_set():
-        query(db)
+        db.executescript("select 1;" * 1000)
 
 @tool(read_only=True)
 def look() -> None: ...
@@ -52,8 +54,12 @@ for _ in range(10):
 """
 
 
-def shared(name):
-    return closing(sqlite3.connect(name, check_same_thread=False))
+class OwnConnection(sqlite3.Connection):
+    pass
+
+
+def shared(name, **options):
+    return closing(sqlite3.connect(name, check_same_thread=False, **options))
 
 
 @pytest.mark.parametrize("use", [BUSY_THROUGHOUT, SHARED_AFTERWARDS], ids=["busy", "afterwards"])
@@ -81,7 +87,7 @@ def test_no_statement_is_run_on_a_connection_that_no_tool_uses(found):
 @pytest.mark.parametrize("isolation_level", ["DEFERRED", None])
 @pytest.mark.parametrize(("other", "kinds"), [("shop.db", ["overlap"]), ("stock.db", [])])
 def test_open_connections_are_told_apart_by_their_files(found, isolation_level, other, kinds):
-    with shared("shop.db") as first, shared(other) as second:
+    with shared("shop.db") as first, shared(other, factory=OwnConnection) as second:
         for db in (first, second):
             db.execute("create table if not exists items (name)")
             db.isolation_level = isolation_level
@@ -98,3 +104,24 @@ def test_open_connections_are_told_apart_by_their_files(found, isolation_level, 
         assert [kind for kind, *_ in found([add, count], "add", "count")] == kinds
     with shared("shop.db") as db:
         assert db.execute("select * from items").fetchall() == [("tea",)]
+
+
+def test_a_thread_may_be_halfway_through_making_a_tuple(found):
+    """Python can grow the tuple only while nothing else refers to it."""
+
+    @tool(read_only=True)
+    def look() -> None: ...
+
+    def make_tuples():
+        while not stop.is_set():
+            tuple(number for number in range(300))
+
+    stop = Event()
+    with ThreadPoolExecutor(1) as thread:
+        making = thread.submit(make_tuples)
+        try:
+            for _ in range(5):
+                assert found([look], "look") == []
+        finally:
+            stop.set()
+    assert making.exception() is None
