@@ -324,15 +324,14 @@ class Attempt:
         if self._hold:
             GATE.drop(self._hold)
             self._hold = 0
-        give_back_slots = None
         if self.grant is not None:
-            give_back_slots = self.grant.end(self.began is not None, may_yet_land)
+            self.grant.end(self.began is not None, may_yet_land)
         if self.nested and (retry_in is not None or call.live or call.nested):
             run.superseded(call, list(self.nested))
         if not call.live:
             run.attempted(call, error, retry_in)
-        if give_back_slots is not None:
-            give_back_slots()
+        if self.grant is not None:
+            self.grant.batch_told()
 
 
 def _grants_above(run: Lifetime) -> list[Grant]:

@@ -45,7 +45,9 @@ class Grant:
     __slots__ = (
         "_call",
         "_healthy",
+        "_keeps_slots",
         "_lingers",
+        "_may_yet_land",
         "_noticed",
         "_on_decided",
         "_retry_after",
@@ -66,6 +68,7 @@ class Grant:
         self.lease: Lease | None = None
         self.remote: tuple[Sequence[Claim], Sequence[Need]] | None = None
         self.released = self._lingers = self._work_ended = False
+        self._keeps_slots = self._may_yet_land = False
         self.thread: ThreadCall | None = None
         self._on_decided: Callable[[Error | None], None] | None = None
         self._noticed: Signal | None = None
@@ -167,11 +170,9 @@ class Grant:
         for start in self.request.starts:
             start.time = -NEVER
 
-    def end(self, began: bool, may_yet_land: bool) -> Callable[[], None] | None:
-        """The attempt is over. Returns what to call once its batch has been told, if anything.
-
-        A slot is given back then, so that the calls which this one has freed can compete for it.
-        """
+    def end(self, began: bool, may_yet_land: bool) -> None:
+        """The attempt is over. If it holds a slot, it keeps everything until `batch_told`."""
+        self._may_yet_land = may_yet_land
         if not began:
             self._refund()
         if self.thread is not None and self.thread.abandoned:
@@ -179,14 +180,24 @@ class Grant:
             notify(GATE.abandon(self.request, self._run.now()))
             if self.lease is not None:
                 self.lease.abandon()
-            return None
-        let_go = self._linger if may_yet_land else self.release
-        later = let_go if self.request.slots else None
-        if later is None:
-            let_go()
+            return
+        if self.request.slots:
+            self._keeps_slots = True
+        else:
+            self._let_go()
         if not began:
             self.note_waits()
-        return later
+
+    def batch_told(self) -> None:
+        """The calls that this one has freed are now at the gate, and can compete for its slots."""
+        if self._keeps_slots:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._may_yet_land:
+            self._linger()
+        else:
+            self.release()
 
     def release(self) -> None:
         """Give everything back, or stop waiting for it. Any thread may call this."""

@@ -1,8 +1,8 @@
 """The threads in which sync tools run under asyncio.
 
 Waking a thread costs more than all the rest of a call, and the pools of anyio and the standard
-library wake one for each job. This one wakes one for a burst of jobs. That thread takes job after
-job, and sees to it that others are on their way while any is left, in case its own blocks.
+library wake one for each work item. This one wakes one for a burst of items. That thread takes item
+after item, and sees to it that others are on their way while any is left, in case its own blocks.
 """
 
 import asyncio
@@ -20,30 +20,30 @@ from .foreign import as_anyio_worker, cancel_scope_of
 from .forks import reset_after_fork
 
 _IDLE_SECONDS = 10.0
-"""A thread that has had no job for this long ends."""
+"""A thread that has had no item for this long ends."""
 
-Job = Callable[[BaseException | None], object]
+WorkItem = Callable[[BaseException | None], object]
 """Called in a thread with None, or else with the reason why no thread could be had."""
 
 
 class Pool:
-    """As many threads as there are jobs that block. The gate is what bounds their number."""
+    """As many threads as there are items that block. The gate is what bounds their number."""
 
     def __init__(self) -> None:
         self.after_fork()
 
     def after_fork(self) -> None:
-        """A child has none of its parent's threads, and must not run its parent's jobs."""
+        """A child has none of its parent's threads, and must not run its parent's items."""
         self._lock = threading.Lock()
-        self._jobs: deque[Job] = deque()
-        self._coming = 0  # threads that have been woken or started, and have yet to look for a job
+        self._items: deque[WorkItem] = deque()
+        self._coming = 0  # threads that were woken or started, and have yet to look for an item
         self._idle: dict[threading.Lock, None] = {}  # each is released to wake its thread
 
-    def submit(self, job: Job) -> None:
-        """Have `job` start soon, whatever the other jobs do. It must not raise."""
+    def submit(self, item: WorkItem) -> None:
+        """Have `item` start soon, whatever the other items do. It must not raise."""
         try:
             with self._lock:
-                self._jobs.append(job)
+                self._items.append(item)
                 if self._coming:
                     return
                 self._coming = 1
@@ -62,9 +62,10 @@ class Pool:
         except RuntimeError as error:  # the system allows no more threads
             with self._lock:
                 self._coming = max(0, self._coming - 1)
-                stranded = [self._jobs.pop() for _ in range(0 if self._coming else len(self._jobs))]
-            for job in stranded:
-                job(error)
+                unserved = 0 if self._coming else len(self._items)
+                stranded = [self._items.pop() for _ in range(unserved)]
+            for item in stranded:
+                item(error)
 
     def _serve(self) -> None:
         wake = threading.Lock()
@@ -79,23 +80,23 @@ class Pool:
                 wake.acquire(blocking=False)  # it was woken just as it gave up
 
     def _work_off(self, wake: "threading.Lock") -> None:
-        """Run jobs until none is left, then join the idle threads."""
+        """Run items until none is left, then join the idle threads."""
         arriving = True
         while True:
             with self._lock:
                 self._coming = max(0, self._coming - arriving)
-                if not self._jobs:
+                if not self._items:
                     self._idle[wake] = None
                     return
-                job = self._jobs.popleft()
-                # Each newcomer fetches two, so n jobs that block all start in log n steps. A step
+                item = self._items.popleft()
+                # Each newcomer fetches two, so n items that block all start in log n steps. A step
                 # can take 5 ms, if another thread is keeping the interpreter busy.
-                wanted = min(2, len(self._jobs) - self._coming) if arriving else 0
+                wanted = min(2, len(self._items) - self._coming) if arriving else 0
                 self._coming += max(0, wanted)
             for _ in range(wanted):
                 self._fetch_thread()
             arriving = False
-            job(None)
+            item(None)
 
 
 POOL = Pool()
@@ -103,7 +104,7 @@ reset_after_fork(POOL)
 
 
 class LoopThreads:
-    """One loop's use of the pool. The loop too is woken only once for a burst of jobs."""
+    """One loop's use of the pool. The loop too is woken only once for a burst of items."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -118,10 +119,10 @@ class LoopThreads:
         if (sniffio := sys.modules.get("sniffio")) and sniffio.current_async_library_cvar.get():
             context.run(sniffio.current_async_library_cvar.set, None)  # the thread runs no loop
         scope = cancel_scope_of(asyncio.current_task(self._loop)) or self._never_cancelled
-        POOL.submit(partial(self._job, partial(context.run, work), scope, ended))
+        POOL.submit(partial(self._work_item, partial(context.run, work), scope, ended))
         return ended
 
-    def _job(
+    def _work_item(
         self,
         work: Callable[[], object],
         scope: anyio.CancelScope,

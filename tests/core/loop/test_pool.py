@@ -31,7 +31,7 @@ def test_calls_that_block_all_run_at_once_from_several_loops():
     assert sorted(values) == list(range(120))
 
 
-def test_no_job_is_lost_while_threads_end_for_want_of_work(monkeypatch):
+def test_no_item_is_lost_while_threads_end_for_want_of_work(monkeypatch):
     monkeypatch.setattr(pool, "_IDLE_SECONDS", 0.0002)
     own, ran = pool.Pool(), SimpleQueue()
     for number in range(500):
@@ -60,7 +60,7 @@ def test_a_call_fails_if_the_system_has_no_thread_for_it_and_the_next_one_runs(m
     assert asyncio.run(orchestrator.run(calls("look")))[0].value == 1
 
 
-def test_a_signal_that_interrupts_one_submission_does_not_stop_later_jobs(monkeypatch):
+def test_a_signal_that_interrupts_one_submission_does_not_stop_later_items(monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
 
