@@ -161,6 +161,13 @@ class DrivenBatch(OpenBatch):
         """What `remember` was last given under this name, in this run or an earlier one."""
         return self._local.writer.recall(name)
 
+    def remember_at_finish(self, texts: Mapping[str, str]) -> None:
+        """`remember` these, by name, only if this run finishes a batch that paused earlier.
+
+        That is how a driver erases its secrets. A later `resume` must then submit no call.
+        """
+        self._local.writer.remember_at_finish(texts)
+
     def annotate(self, position: int | None, attributes: Mapping[str, Any]) -> None:
         """Add attributes to the span of an early or running call, or with None to the batch's."""
         run = self._local

@@ -47,6 +47,7 @@ class JournalWriter:
     _left_open = False
     _erase_at: float | None = None
     _postponed: list[tuple[CallRecord, str, Result | None]] | None = None
+    _at_finish: Mapping[str, str] | None = None
 
     def __init__(self, journal: Journal, batch: BatchInfo, options: RunOptions) -> None:
         self._journal = journal
@@ -114,6 +115,10 @@ class JournalWriter:
     def recall(self, name: str) -> str | None:
         """What `remember` was given, in this run or an earlier one."""
         return self._remembered.get(f"driver:{name}", self.stored.entries.get(f"driver:{name}"))
+
+    def remember_at_finish(self, texts: Mapping[str, str]) -> None:
+        """Replace a driver's entries, if this run leaves a paused batch with nothing more to do."""
+        self._at_finish = texts
 
     def postpone_audit(self) -> None:
         """Hold the audit records back to the end. A call still to come may show them a secret."""
@@ -261,6 +266,11 @@ class JournalWriter:
             return None
         if self._batch.config.has_secrets and not stored.pause.get("erased"):
             self._entries |= erase_finished(self._batch, stored, ending.calls)
+        if self._at_finish is not None:
+            self._entries |= {f"driver:{name}": text for name, text in self._at_finish.items()}
+            if not stored.pause.get("keyed", True):  # a short secret could be guessed from these
+                names = (*stored.entries, *self._entries)
+                self._entries |= {name: "" for name in names if name.startswith("call:")}
         return 0.0
 
     def _plan_erasure(self, pause: dict[str, Any], ending: Ending, expires: float) -> None:
