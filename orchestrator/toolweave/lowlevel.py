@@ -68,12 +68,13 @@ from ._scheduling.staleness import stale_steps
 from ._scheduling.step import Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
+from ._tools.depends import dependent_parameters
 from ._tools.hinted_schema import returns_of
 from ._tools.hints import hint_of
 from ._tools.mismatch import Mismatch
 from ._tools.options import checked
 from ._tools.schema import applicable
-from ._tools.tool import AnyTool
+from ._tools.tool import AnyTool, tool_inside
 from ._tools.variant import Declares, variant
 
 __all__ = [
@@ -162,6 +163,7 @@ __all__ = [
     "consult",
     "current_runtime",
     "denial",
+    "dependent_parameters",
     "derive",
     "describe_edge",
     "end_notice",
@@ -204,6 +206,7 @@ __all__ = [
     "stale_steps",
     "standing",
     "time_of",
+    "tool_inside",
     "value_json",
     "variant",
     "with_prompts",

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from toolweave import Tool, ToolOptions
-from toolweave.lowlevel import hint_of, marks_of
+from toolweave.lowlevel import dependent_parameters, hint_of, marks_of, tool_inside
 
 F = TypeVar("F")
 
@@ -21,9 +21,39 @@ def with_options(function: F, options: ToolOptions) -> F:
 
 def options_of(function: Any) -> ToolOptions:
     """The options of a function that was handed to the framework, such as a toolweave `@tool`."""
-    inner = inspect.unwrap(function, stop=lambda one: isinstance(one, Tool))
     own: ToolOptions = getattr(function, _OPTIONS, ToolOptions())
-    return inner.options if isinstance(inner, Tool) else own
+    inner = tool_inside(function)
+    return own if inner is None else inner.options
+
+
+def check_runnable(name: str, function: Any, offered: Collection[str]) -> None:
+    """Refuse a function that is safe only if toolweave calls it, since the framework will.
+
+    Args:
+        name: The tool's.
+        function: As it was handed to the framework, or None if that is out of sight.
+        offered: The parameters that the framework lets the model fill.
+
+    Raises:
+        ValueError: It must run in a sandbox or in one thread, or has a parameter with `Depends`.
+    """
+    harms = [
+        f"has {option}=, which a framework would ignore"
+        for option in ("sandbox", "thread")
+        if options_of(function).get(option)
+    ]
+    plain = inner.fn if (inner := tool_inside(function)) else function
+    if inspect.isroutine(plain):
+        harms += [
+            f"has Depends for '{parameter}', which a framework would let the model fill"
+            for parameter in dependent_parameters(plain)
+            if parameter in offered
+        ]
+    if harms:
+        raise ValueError(
+            f"the tool '{name}' {harms[0]}. Give the framework a function that calls the tool "
+            "through an Orchestrator"
+        )
 
 
 def marked_hints(source: Any, names: Collection[str]) -> dict[str, Any]:

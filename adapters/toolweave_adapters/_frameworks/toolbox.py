@@ -11,7 +11,7 @@ from toolweave.lowlevel import AnyTool, engine_of
 
 from .._common.declare import Declare, checked_declare, layered, options_for
 from .declared import DeclaredTool
-from .hints import marked_hints, options_of
+from .hints import check_runnable, marked_hints, options_of
 
 # The framework names, validates and places its own tools.
 _THE_FRAMEWORKS = ("name", "description", "schema", "sandbox", "thread")
@@ -125,11 +125,15 @@ class Toolbox:
             read_only: The framework has it annotated as changing nothing.
             function, model: What the schema was made from, which may have marks and options.
             read_value: Gives `failed=` the tool's value, from the form that the framework keeps.
+
+        Raises:
+            ValueError: The function is not safe for a framework to call.
         """
-        identity = schema, reviewed, always_reviewed, read_only
+        own: Any = options_of(function)
+        identity = schema, reviewed, always_reviewed, read_only, own
         if self._made_from.get(name) == identity:
             return self.tools[name]
-        own: Any = options_of(function)
+        check_runnable(name, function, schema.get("properties") or {})
         own = {key: own[key] for key in own if key not in _THE_FRAMEWORKS}
         options = layered(own, options_for([name], self.entries_for(name))[name])
         if read_only and not _has_effects(options) and self._heeds_annotations():

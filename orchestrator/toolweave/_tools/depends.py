@@ -5,7 +5,7 @@ This file reads what a tool depends on, at registration. `injection.py` makes it
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, get_args, get_origin
@@ -106,6 +106,18 @@ def dependency_of(hint: Any, default: Any, users: tuple[Any, ...] = ()) -> Depen
     # Bound methods are equal without being identical, and other callables may be unhashable.
     key = object() if not shared else factory if inspect.ismethod(factory) else id(factory)
     return Dependency(factory, context, needs, _is_async(factory), frozenset(as_is), key)
+
+
+def dependent_parameters(fn: Any) -> list[str]:
+    """The names of the parameters of `fn` that `Depends` is to fill."""
+    found = []
+    for name, parameter in inspect.signature(fn).parameters.items():
+        parts = [parameter.default]
+        with suppress(TypeError):  # its hint may be for a type checker only
+            parts += parts_of(loose_hint_of(fn, name))
+        if any(map(is_marker, parts)):
+            found.append(name)
+    return found
 
 
 def is_marker(value: Any) -> bool:

@@ -331,7 +331,8 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         return Tool(fn.fn, fn.options | options)
     if not callable(fn):
         raise TypeError(f"a tool must be callable, not {type(fn).__name__}")
-    options = _declared_inside(fn) | options
+    if inner := tool_inside(fn):  # losing its options would lose its scopes and its claims
+        options = ToolOptions(name=inner.name) | inner.options | options
     if isinstance(fn, partial) and isinstance(fn.func, Tool):
         fn = partial(fn.func.fn, *fn.args, **fn.keywords)
     return Tool(fn, options)
@@ -359,8 +360,8 @@ def _predicate(fn: Callable[..., object], parameters: Collection[str]) -> Hook:
     return decide
 
 
-def _declared_inside(fn: Any) -> ToolOptions:
-    """The options of a tool that `fn` wraps. Losing them would lose its scopes and its claims."""
+def tool_inside(fn: Any) -> AnyTool | None:
+    """The tool that `fn` is, or that it wraps by decorators and partials."""
     while fn is not None and not isinstance(fn, Tool):
         fn = fn.func if isinstance(fn, partial) else getattr(fn, "__wrapped__", None)
-    return {} if fn is None else {"name": fn.name, **fn.options}
+    return fn

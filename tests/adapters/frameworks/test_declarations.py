@@ -2,12 +2,19 @@
 
 import json
 import logging
+import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+from typing import Annotated
 
 import pytest
 
 from adapters.frameworks.shop import Shop, double
+from support import sandbox_tools
+from toolweave import Call, Depends, Orchestrator, tool
+from toolweave_adapters.sandbox import Workers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -106,3 +113,43 @@ async def test_a_wrong_declaration_is_an_error(framework, declare, message):
 async def test_an_option_of_the_wrong_type_is_refused(framework, options):
     with pytest.raises(TypeError, match=next(iter(options))):
         await framework([double], **options).run([])
+
+
+def decorated(inner):
+    @wraps(inner)
+    def wrapper(*arguments, **named):
+        return inner(*arguments, **named)
+
+    return wrapper
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, decorated], ids=["bare", "decorated"])
+@pytest.mark.parametrize("option", ["sandbox", "thread"])
+async def test_a_tool_that_must_run_elsewhere_is_refused(framework, tmp_path, option, wrap):
+    place = Workers(1) if option == "sandbox" else ThreadPoolExecutor(1)
+    write = wrap(tool(sandbox_tools.write, confirm=False, **{option: place}))
+    with pytest.raises(ValueError, match=f"'write' has {option}="):
+        await framework([write]).run([("write", {"path": str(tmp_path / "out")})])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, tool], ids=["function", "tool"])
+async def test_the_model_cannot_fill_a_dependency(framework, wrap):
+    users = []
+
+    def close_account(user: Annotated[str, Depends(lambda: "ann")]) -> None:
+        users.append(user)
+
+    with pytest.raises(ValueError, match="'close_account' has Depends for 'user'"):
+        await framework([wrap(close_account)]).run([("close_account", {"user": "bob"})])
+    assert users == []
+
+
+async def test_such_a_tool_can_be_called_through_an_orchestrator(framework):
+    inner = Orchestrator([tool(sandbox_tools.pid, read_only=True, sandbox=Workers(1))])
+
+    def where() -> int:
+        return inner.run_sync([Call("a", "pid", {})])[0].value
+
+    outcome = await framework([where]).run([("where", {})])
+    assert int(outcome.texts[1]) != os.getpid()
