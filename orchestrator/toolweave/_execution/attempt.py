@@ -14,7 +14,7 @@ from .._permissions.approval import PAUSED, Paused
 from .._scheduling.claims import Claim
 from .._scheduling.gate import GATE, STOP_GRACE
 from .._scheduling.gate_request import GateRequest
-from .._tools.finishing import PLAIN, finish_async
+from .._tools.finishing import finish_async, is_finished
 from .._tools.tool import AnyTool
 from .call_state import CallState, Stoppable
 from .grant import Grant
@@ -170,7 +170,7 @@ class Attempt:
                     value = await through_middleware(run, call, self.grant, arguments)
                 elif tool.is_async:
                     given = await tool.run(**arguments)
-                    value = given if type(given) in PLAIN else await finish_async(given)
+                    value = given if is_finished(given) else await finish_async(given)
                 else:
                     value = await in_thread(run, call, self.grant, arguments)
         except GeneratorExit:

@@ -89,6 +89,26 @@ def test_an_endless_iterator_is_stopped():
     assert "1,000,000 items" in result_of(lambda: itertools.repeat(0)).error.message
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda inner: {"count": 3, "rows": inner},
+        lambda inner: ("ok", {"data": {"rows": inner}}),
+        lambda inner: [{"id": 0, "rows": inner}, *({"id": n} for n in range(1, 500))],
+    ],
+)
+def test_an_iterator_inside_a_value_is_read_and_bounded(around, is_async):
+    def returning(inner):
+        async def fn():
+            return around(inner)
+
+        return fn if is_async else lambda: around(inner)
+
+    assert result_of(returning(iter([1, 2]))).value == around([1, 2])
+    assert "1,000,000 items" in result_of(returning(iter(range(2_000_000)))).error.message
+
+
 def test_a_body_that_did_not_run_did_not_take_effect():
     @contextlib.contextmanager
     def deploy():
