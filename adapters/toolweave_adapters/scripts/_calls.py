@@ -23,7 +23,7 @@ from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict, leaves, 
 from ._functions import Function
 from ._limits import Stopped
 from ._marks import Marks
-from ._steps import VALUE, Question, Reply
+from ._steps import FAILED, VALUE, Question, Reply
 
 LINE = "toolweave.script.line"
 UNUSED = "toolweave.script.unused"
@@ -330,8 +330,7 @@ def reply_of(result: Result) -> Reply:
     # A tool with `failed=` has a value even so, such as the output of a command.
     value = None if result.json == "null" else shorten(result.json, _LONGEST_FAILED_VALUE)
     message = " ".join(filter(None, (result.error.message, result.error.suggestion, value)))
-    # Monty has no exception classes of the host's, so `ToolError` is a name for this one.
-    return Reply("RuntimeError", message)
+    return Reply(FAILED, message)
 
 
 def _diverged(step: Step) -> Stopped:

@@ -10,10 +10,10 @@ from difflib import get_close_matches
 
 from pydantic_monty import MontyRuntimeError
 
-from ._desugar import HELPERS
 from ._effects import Analysis
 from ._functions import BUILTINS, Function
 from ._limits import Stopped
+from ._nodes import DATES, HELPERS, REGEX
 from ._program import Program
 from ._syntax import walk
 from ._workers import Worker
@@ -32,7 +32,8 @@ def check_names(
     program: Program, functions: Mapping[str, Function], defined: Collection[str]
 ) -> None:
     """Raise `Stopped` for a name that nothing defines, or a call that its tool cannot take."""
-    undefined = program.used - program.bound - BUILTINS - functions.keys() - {HELPERS, *defined}
+    undefined = program.used - program.bound - BUILTINS - functions.keys()
+    undefined -= {HELPERS, DATES, *defined}
     if undefined and "*" not in program.bound:
         nodes = (node for node in program.all(ast.Name) if node.id in undefined)
         first = min(nodes, key=lambda node: (node.lineno, node.col_offset))
@@ -64,7 +65,7 @@ def check_classes(program: Program) -> None:
 
 
 def check_generators(program: Program, analysis: Analysis) -> None:
-    """Refuse a generator whose calls would change their order with a write if made at once.
+    """Refuse a generator whose calls would change, or pass a write, if made at once.
 
     `desugar` has already replaced those of which it could see how far they are run.
     """
@@ -83,14 +84,22 @@ def check_generators(program: Program, analysis: Analysis) -> None:
             continue
         holders = analysis.of(statements[index]).assigned
         end = max([index, *(last_use.get(name, index) for name in holders)])
+        meanwhile = analysis.of(*statements[index + 1 : end + 1])
+        changed = meanwhile.assigned | meanwhile.updated | meanwhile.changed
+        own = analysis.of(*(one.target for one in calling.generators)).assigned
         if analysis.of(calling, *statements[index : end + 1]).all_writes:
-            raise Stopped(
-                "invalid_script",
-                "Generator expressions are not lazy here, so this one would make all its calls "
-                "at once, out of order with the script's writes.",
-                "Use a for loop or a list comprehension.",
-                calling.lineno,
-            )
+            harm = "out of order with the script's writes"
+        elif stale := sorted(changed & analysis.of(calling).read - own - holders):
+            harm = f"before the script changes '{stale[0]}'"
+        else:
+            continue
+        raise Stopped(
+            "invalid_script",
+            "A generator expression that calls tools is not lazy here, so this one would make all "
+            f"its calls at once, {harm}.",
+            "Use a for loop or a list comprehension.",
+            calling.lineno,
+        )
 
 
 def open_probes(program: Program, defined: Collection[str]) -> dict[str, int]:
@@ -99,13 +108,13 @@ def open_probes(program: Program, defined: Collection[str]) -> dict[str, int]:
 
 
 async def run_probes(probes: Mapping[str, int], worker: Worker) -> None:
-    await worker.install("helpers", f"import {HELPERS}")
     for code, line in sorted(probes.items(), key=lambda probe: probe[1]):
         try:
-            await worker.step(worker.session.feed_run, code)
+            await worker.run(code)
         except MontyRuntimeError as error:
             if isinstance(error.exception(), _LACKS):
                 message = error.display("type-msg").replace(HELPERS, "asyncio")
+                message = message.replace(REGEX, "re")
                 raise Stopped("invalid_script", message, _SUBSET, line) from None
         _WORKING.add(code)
 

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ._desugar import FLAG, HELPERS
+from ._desugar import FLAG
 from ._functions import BUILTINS, PREDEFINED, Function
+from ._nodes import HELPERS
 from ._syntax import names_bound_by, walk
 
 CHANGING_METHODS = frozenset(

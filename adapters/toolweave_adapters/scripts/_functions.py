@@ -1,5 +1,6 @@
 """Tools as the functions that a script calls: their Python names, and their arguments."""
 
+import binascii
 import builtins
 import json
 import keyword
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -29,6 +30,10 @@ BY_NAME = frozenset({"eval", "exec", "globals", "locals", "vars", "dir"})
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 _DEEPEST = 190
+# Monty hands these over as nothing but their descriptions, which a tool would take for text.
+_DESCRIBED = re.compile(
+    r"(<(map|filter|itertools\.\w+|\w+iterator) object>|dict_(keys|values|items)\(\[.*\]\))\Z"
+)
 _COMMON_TYPES = (str, bytes, int, float, list, tuple, dict, set, date, datetime, timedelta, Decimal)
 
 
@@ -83,6 +88,7 @@ def may_write(code: str, tools: Iterable[AnyTool]) -> bool:
     return bool(writes) and not (writes | BY_NAME).isdisjoint(words)
 
 
+@lru_cache(1000)
 def types_with(attribute: str) -> tuple[str, ...]:
     """The names of the common types whose values have this attribute in CPython."""
     return tuple(kind.__name__ for kind in _COMMON_TYPES if attribute in dir(kind))
@@ -132,6 +138,8 @@ class JsonForm:
             raise OverflowError("too large or too deeply nested")
         if self._lenient and kind is float and not math.isfinite(value):
             return str(value)
+        if kind is str and not self._lenient and _DESCRIBED.match(value):
+            raise TypeError(f"a tool takes JSON values. Put list() around {value:.40}")
         if kind is str or kind in _SCALARS:
             return value
         depth += 1
@@ -145,6 +153,8 @@ class JsonForm:
             return sorted(items, key=repr) if isinstance(value, set | frozenset) else items
         if isinstance(value, date | time | timedelta | Decimal | PurePath):
             return jsonable(value)
+        if self._lenient and isinstance(value, binascii.Incomplete):  # see `_inside/helpers.py`
+            return self.of(f"ToolError({str(value)!r})", depth)
         if self._lenient:
             return self.of(repr(value), depth)
         raise TypeError(f"a tool takes JSON values, not {kind.__name__}")

@@ -17,14 +17,14 @@ from pydantic_monty import (
     NameLookupSnapshot,
 )
 
-from ._desugar import HELPERS
 from ._limits import Stopped
+from ._nodes import HELPERS
 from ._program import BEGIN, NOWHERE, Program, Site
-from ._steps import OS_FUNCTIONS, Question, Reply, answer
+from ._steps import OS_FUNCTIONS, TOOL_ERROR, Question, Reply, answer
 from ._workers import Worker
 
 _MOST_REFUSALS = 1000
-PRELUDE = f"import {HELPERS}\nasyncio = {HELPERS}\nToolError = RuntimeError"
+PRELUDE = f"import {HELPERS}\nasyncio = {HELPERS}\nToolError = {HELPERS}.ToolError"
 LOOKUP = "look up"
 """The question whether a name that the script has not defined is a host function."""
 Rest = Callable[[], Awaitable[None]]
@@ -60,6 +60,7 @@ class Ending(NamedTuple):
 
 async def interpret(worker: Worker, program: Program, host: Host) -> Ending:
     """Raises `Stopped` if Monty cannot compile the program."""
+    await worker.import_modules(program.modules)
     try:
         first = await worker.start(program.text)
     except (MontySyntaxError, MontyRuntimeError) as error:
@@ -76,7 +77,7 @@ async def interpret(worker: Worker, program: Program, host: Host) -> Ending:
     except MontyRuntimeError as error:
         frames = [frame for frame in error.traceback() if frame.filename == file]
         line = program.line_of(frames[-1].line, frames[-1].column) if frames else None
-        kind = error.display("type-msg").partition(":")[0]
+        kind = error.display("type-msg").partition(":")[0].replace(TOOL_ERROR, "ToolError")
         return Ending(failure=Failure(kind, error.display("msg"), line, program.begins_try(line)))
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
-from ._desugar import HELPERS, desugar
+from ._desugar import desugar
 from ._limits import Stopped
+from ._nodes import DATES, HELPERS, REGEX
 from ._syntax import names_bound_by, parse, walk
 
 BEGIN = "_tw_begin"
@@ -45,6 +46,7 @@ class Program:
         text: What Monty runs.
         bound: The names that it gives a value, in any scope.
         used: The names that it mentions.
+        modules: Those in `_inside` that it needs besides the helpers.
         methods: The attributes that may hold functions of the script's own, and their classes.
         definitions: The text of each top-level `def` or import that alone binds its name.
         gathered: The calls whose results go to `gather` or into a task, even through variables.
@@ -70,6 +72,7 @@ class Program:
         bindings = Counter(name for node in nodes for name in names_bound_by(node))
         self.bound = frozenset(bindings)
         self.used = frozenset(node.id for node in self.all(ast.Name))
+        self.modules = [one for one in (REGEX, DATES) if one in self.text]
         self.methods = frozenset(self._find_methods())
         self.definitions = {n: text for n, text in self._find_definitions() if bindings[n] == 1}
         self.gathered = self._find_gathered()

@@ -14,6 +14,7 @@ from ._functions import types_with
 from ._interpret import Failure
 from ._limits import ScriptLimits, Stopped
 from ._program import Program
+from ._steps import FAILED
 
 _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 
@@ -21,8 +22,8 @@ _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 def error_of_failure(failure: Failure, calls: Calls, program: Program) -> tuple[Error, int | None]:
     """With its line. An exception that came from a call keeps that call's code and line."""
     where = f"Error in the try on line {failure.line}: " if failure.in_try else _where(failure.line)
-    for step in reversed(calls.steps):
-        if step.result and step.result.error and step.reply == (failure.kind, failure.message):
+    for step in reversed(calls.steps if failure.kind == "ToolError" else ()):
+        if step.result and step.result.error and step.reply == (FAILED, failure.message):
             line = step.line or failure.line
             message = f"{_where(step.line) or where}{step.question.name} failed: {failure.message}"
             advice = _advice(failure, line, program)

@@ -34,7 +34,7 @@ from ._outcome import Outcome
 from ._program import Program
 from ._scout.scout import Scout, analyse
 from ._state import Script, State, VariablesLost
-from ._steps import NONE
+from ._steps import NONE, with_tool_errors_named
 from ._workers import Worker, Workers, off_loop_if_long
 
 
@@ -278,7 +278,7 @@ class ScriptRun:
         ended = self._error is None and not results.pending
         return Outcome(
             id=results.id,
-            output="".join(self._output),
+            output=with_tool_errors_named("".join(self._output)),
             value=self._value,
             error=self._error,
             line=self._line,

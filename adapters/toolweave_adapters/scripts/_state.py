@@ -21,6 +21,8 @@ from ._steps import Question, Reply
 from ._workers import Worker
 
 _VERSION = 1
+_HELPERS_VERSION = 2
+"""An image holds the modules in `_inside`. Raise this when scripts come to need newer ones."""
 _LARGEST_HISTORY = 32_000_000
 
 Recorded = tuple[int, bool, str, str]
@@ -91,7 +93,7 @@ class State:
             return
         if self.history is None:
             raise _lost()
-        await worker.install("helpers", PRELUDE)
+        await worker.run(PRELUDE)
         for script in self.history:
             await interpret(worker, Program(script.code), _Replay(script))
 
@@ -100,6 +102,7 @@ class State:
         stored |= {
             "version": _VERSION,
             "monty": MONTY,
+            "helpers": _HELPERS_VERSION,
             "image": self.image and base64.b64encode(self.image).decode(),
             "history": self.history,
         }
@@ -111,9 +114,10 @@ class State:
         if stored["version"] != _VERSION:
             raise ValueError(f"it is stored in version {stored['version']}, and this is {_VERSION}")
         image, history = stored["image"], stored["history"]
+        opens = (stored["monty"], stored.get("helpers")) == (MONTY, _HELPERS_VERSION)
         return cls(
             tuple(stored["ids"]),
-            base64.b64decode(image) if image and stored["monty"] == MONTY else None,
+            base64.b64decode(image) if image and opens else None,
             tuple(stored["image_limits"]),
             None if history is None else tuple(Script(*script) for script in history),
             stored["history_size"],

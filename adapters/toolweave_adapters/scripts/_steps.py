@@ -8,6 +8,7 @@ moves to another worker, and how a session outlives the version of Monty that ra
 import hashlib
 import json
 import os
+import re
 import time
 import zlib
 from collections.abc import Mapping, Sequence
@@ -20,10 +21,15 @@ from pydantic_monty import ExternalSettledResult
 from ._functions import JsonForm
 
 VALUE = "value"
+FAILED = "RuntimeError"
+"""The kind of a failed call's reply, as journals hold it. The script gets a `ToolError`."""
+TOOL_ERROR = "binascii.Incomplete"
+"""Monty's name for the class that `_inside/helpers.py` makes its `ToolError`."""
 SLEEP = "time.sleep"
 SEED = "os.urandom"
 CLOCKS = ("time.time", "date.today", "datetime.now")
 OS_FUNCTIONS = frozenset({SLEEP, SEED, *CLOCKS})
+_SHOWN_TOOL_ERROR = re.compile(rf"""{re.escape(TOOL_ERROR)}(?=\(['"]|'>)""")
 
 # The batch has its own, usually lower, limit on arguments. This one only bounds our work.
 _LARGEST_ARGUMENTS = 16_000_000
@@ -31,7 +37,7 @@ _LARGEST_ARGUMENTS = 16_000_000
 
 class Reply(NamedTuple):
     """Attributes:
-    kind: `VALUE`, or the name of the exception to raise.
+    kind: `VALUE`, `FAILED`, or the name of another exception to raise.
     text: The value as JSON, or the exception's message.
     """
 
@@ -78,6 +84,11 @@ class Question:
         return zlib.crc32(self.key.encode())
 
 
+def with_tool_errors_named(text: str) -> str:
+    """Output, in which Monty has shown a `ToolError` inside a list or a dict by its own name."""
+    return _SHOWN_TOOL_ERROR.sub("ToolError", text)
+
+
 def read_system(name: str) -> Reply:
     """A fresh reading of the clock, or a fresh seed."""
     return Reply(VALUE, json.dumps(os.urandom(32).hex() if name == SEED else time.time()))
@@ -86,7 +97,8 @@ def read_system(name: str) -> Reply:
 def answer(reply: Reply, name: str = "", args: Sequence[Any] = ()) -> ExternalSettledResult:
     """A reply as Monty takes it. `name` and `args` are those of the function that was called."""
     if reply.kind != VALUE:
-        return {"exc_type": reply.kind, "message": reply.text}  # type: ignore[typeddict-item]
+        kind = TOOL_ERROR if reply.kind == FAILED else reply.kind
+        return {"exc_type": kind, "message": reply.text}  # type: ignore[typeddict-item]
     try:
         value = from_json(reply.text, cache_strings=False)
     except ValueError as error:

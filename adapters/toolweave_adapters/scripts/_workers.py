@@ -10,10 +10,11 @@ Each kind has a pool of its own, so scripts that compute for long do not hold up
 """
 
 import os
+import re
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib.resources import files
@@ -38,6 +39,7 @@ _LOOP_SECONDS, _LOOP_SECONDS_PER_STEP = 0.1, 0.0005
 _YIELD_AFTER = 0.005  # as long as Python lets a thread hold the GIL
 _LONGEST_CODE_ON_LOOP = 4000
 _LARGEST_QUICK_IMAGE = 2_000_000
+_MODULE_PATH = re.compile(r"/_tw_(helpers|regex|dates|scout)\.py")
 _QUICK_POOL, _PATIENT_POOL = Pool(), Pool()
 
 
@@ -139,14 +141,13 @@ class Worker:
             self._thread = _Thread()
         return answer
 
-    async def install(self, module: str, code: str) -> None:
-        """Run `code`, which may import `_inside/<module>.py` under the name `_tw_<module>`."""
+    async def run(self, code: str) -> None:
+        """Run code of our own, which may import `_inside/<module>.py` as `_tw_<module>`."""
+        await self.step(partial(self.session.feed_run, code, os=_read_module))
 
-        def read(*, name: str, args: tuple[Any, ...], **_: Any) -> Any:
-            wanted = name == "Path.read_text" and str(args[0]) == f"/_tw_{module}.py"
-            return _source_of(module) if wanted else NOT_HANDLED
-
-        await self.step(partial(self.session.feed_run, code, os=read))
+    async def import_modules(self, names: Sequence[str]) -> None:
+        if names:
+            await self.run(f"import {', '.join(names)}")
 
     async def load(self, image: bytes) -> None:
         """Take on the variables in a dump of a session."""
@@ -222,6 +223,11 @@ async def off_loop_if_long(code: str, work: Callable[[], T]) -> T:
     if len(code) < _LONGEST_CODE_ON_LOOP:
         return work()
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+def _read_module(*, name: str, args: tuple[Any, ...], **_: Any) -> Any:
+    module = name == "Path.read_text" and _MODULE_PATH.fullmatch(str(args[0]))
+    return _source_of(module[1]) if module else NOT_HANDLED
 
 
 @cache

@@ -29,7 +29,7 @@ class InOrder:
 
     def __init__(self):
         self.world, self.calls, self.any_failed = World(), [], False
-        self._names = {"ToolError": RuntimeError, "in_turn": lambda *values: values}
+        self._names = {"ToolError": ToolError, "in_turn": lambda *values: values}
         self._names |= {one.name: partial(self._call, one.name) for one in self.world.tools}
 
     def _call(self, name, key, value=None):
@@ -40,7 +40,7 @@ class InOrder:
             return self.world.call(name, key, value)
         except ToolError:
             self.any_failed = True
-            raise RuntimeError from None
+            raise
 
     def run(self, code):
         """Its output, its value and the line of its error."""
@@ -51,7 +51,7 @@ class InOrder:
         try:
             exec(compile(ast.Module(body, []), code, "exec"), self._names)
             value = last and eval(compile(ast.Expression(last), code, "eval"), self._names)
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, ToolError) as error:
             frame, line = error.__traceback__, None
             while frame:
                 line = frame.tb_lineno if frame.tb_frame.f_code.co_filename == code else line

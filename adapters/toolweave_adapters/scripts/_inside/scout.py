@@ -432,6 +432,12 @@ STAND_INS: dict[int, Any] = {
     id(helpers.run): settle,
     id(helpers.settle): settle,
 }
+# A list shows the unknown values in it, and an iterator would hide them.
+EAGER: dict[int, Any] = {
+    id(helpers.lazy_zip): zip,
+    id(helpers.lazy_enumerate): enumerate,
+    id(helpers.lazy_reversed): reversed,
+}
 
 
 def call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -442,8 +448,10 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
         return STAND_INS.get(id(function), function)(*require(args), **require(kwargs))
     if not ahead:
         return function(*args, **kwargs)
-    if not known(function) or (type(function) is FUNCTION and function is not helpers.by_key):
+    if not known(function) or (type(function) is FUNCTION and function not in helpers.PURE):
         stop()  # it may do anything
+    if id(function) in EAGER and not whole(args):
+        function = EAGER[id(function)]
     if function in SHALLOW_FUNCTIONS and known(args) and all(map(known, args)):
         return function(*args, **require(kwargs))
     return _builtin(lambda *args, **kwargs: function(*args, **kwargs), None, args, kwargs)

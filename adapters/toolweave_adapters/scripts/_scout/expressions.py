@@ -8,8 +8,8 @@ import ast
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._desugar import call, clause, function_of, name
 from .._effects import CHANGING_METHODS, Analysis, Effects
+from .._nodes import call, clause, function_of, name
 from .._program import is_helper
 
 SCOUT = "_tw_scout"

@@ -210,6 +210,7 @@ class Scout:
             await _install(state, worker)
         else:
             await worker.load(_EMPTY_SCOUT[0])
+        await worker.import_modules(program.modules)
         return await worker.start(self._text)
 
     async def _save_checkpoint(self, worker: Worker, at: FunctionSnapshot, look: "_Look") -> None:
@@ -219,7 +220,7 @@ class Scout:
 
 async def _install(state: State, worker: Worker) -> None:
     await state.restore(worker)
-    await worker.install("scout", f"import {SCOUT}")
+    await worker.import_modules([SCOUT])
 
 
 async def _empty_scout(worker: Worker) -> bytes:

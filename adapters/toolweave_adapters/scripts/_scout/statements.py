@@ -16,8 +16,8 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .._desugar import name
 from .._effects import Analysis, Effects
+from .._nodes import name
 from .expressions import SCOUT, Expressions, scout
 
 Block = list[ast.stmt]
@@ -25,7 +25,7 @@ ASK = "_tw_ask"
 """The host function through which the scout reports a call, or that it has stopped."""
 
 # A handler of these is there for failed calls, and the scout may assume that calls succeed.
-_FAILED_CALLS = ("Exception", "BaseException", "RuntimeError", "ToolError")
+_FAILED_CALLS = ("Exception", "BaseException", "ToolError")
 
 
 @dataclass(frozen=True, slots=True)
