@@ -13,11 +13,12 @@ The rules:
 
 import json
 import re
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from toolweave import Call, Error, Orchestrator, Result, RunOptions, Submission
+from toolweave import Call, Error, Media, Orchestrator, Result, RunOptions, Submission
 from toolweave.lowlevel import Claim, DrivenBatch, claims_of, conflict, leaves, shorten
 
 from ._functions import Function
@@ -268,21 +269,15 @@ class Calls:
         if not (self._durable or pausing):
             return
         for step in self._unsaved:
-            result = step.result
-            details = result and {
-                "id": result.id,
-                "name": result.name,
-                "position": result.position,
-                "error": result.error and asdict(result.error),
-                "attempts": result.attempts,
-                "timestamp": result.timestamp,
-                "untrusted": result.untrusted,
-            }
-            stored = [step.question.checksum, step.reply, details]
+            stored = [step.question.checksum, step.reply, step.result and details_of(step.result)]
             self._batch.remember(f"step {step.number}", json.dumps(stored))
         self._unsaved.clear()
         if not self.is_replaying:
             self._batch.remember("reached", str(len(self.steps)))
+
+    def remembered(self) -> list[str]:
+        """The names under which `save` has stored steps, or is yet to."""
+        return [f"step {one.number}" for one in self.steps if one.early or one.submission is None]
 
     def _load(self, step: Step, stored: str) -> None:
         checksum, reply, details = json.loads(stored)
@@ -290,17 +285,20 @@ class Calls:
             raise _diverged(step)
         step.reply = Reply(*reply)
         if details:
-            step.result = self._result(details, step.reply)
+            value = "null" if details["error"] else step.reply.text
+            step.result = self.result_from(details, value)
             self.mark(step.result)
 
-    def _result(self, details: Mapping[str, Any], reply: Reply) -> Result:
-        result = Result(**details)
+    def result_from(self, details: Mapping[str, Any], value: str) -> Result:
+        """A result from its `details_of` and its value as JSON."""
+        result = Result(**details, json=value, value=json.loads(value))
         result.untrusted = tuple(result.untrusted)
+        media = details.get("media", ())
+        result.media = tuple(Media(b64decode(data), kind, name) for data, kind, name in media)
         if details["error"]:
             result.error = Error(**details["error"])
             return result
-        result.json, result.value = reply.text, json.loads(reply.text)
-        if tool := self._orchestrator.tools.get(result.name):
+        if not media and (tool := self._orchestrator.tools.get(result.name)):
             result.value = tool.restore(result.json, result.value)
         return result
 
@@ -322,6 +320,15 @@ def key_of(position: int) -> str:
 def position_in(key: object) -> int | None:
     found = re.fullmatch(r"call(\d+)", str(key))
     return int(found[1]) if found else None
+
+
+def details_of(result: Result) -> dict[str, Any]:
+    """All of a result but its value, in JSON form."""
+    kept = ("id", "name", "position", "attempts", "timestamp", "untrusted", "note")
+    return {name: getattr(result, name) for name in kept} | {
+        "error": result.error and asdict(result.error),
+        "media": [[b64encode(one.data).decode(), one.media_type, one.name] for one in result.media],
+    }
 
 
 def reply_of(result: Result) -> Reply:

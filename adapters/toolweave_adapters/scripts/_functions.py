@@ -83,9 +83,14 @@ def functions_of(tools: Iterable[AnyTool], final_answer: bool) -> dict[str, Func
 def may_write(code: str, tools: Iterable[AnyTool]) -> bool:
     """Whether the first script of a session could call any of these tools that do not only read."""
     writes = {name for name, one in functions_of(tools, False).items() if not one.always_reads}
+    return may_name(code, writes)
+
+
+def may_name(code: str, functions: set[str]) -> bool:
+    """Whether the script could reach any of these functions."""
     # Python normalises names, and they may hold accents that `\w` does not match.
     words = re.findall(r"(?:\w|[^\0-\x7f])+", unicodedata.normalize("NFKC", code))
-    return bool(writes) and not (writes | BY_NAME).isdisjoint(words)
+    return bool(functions) and not (functions | BY_NAME).isdisjoint(words)
 
 
 @lru_cache(1000)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pydantic_monty import MontyCrashedError, MontyError
@@ -99,7 +99,7 @@ def numbered(request: Request) -> Request:
     return request if position is None else replace(request, position=position, key=position)
 
 
-def writes_of(calls: Calls) -> Iterator[str]:
+def writes_of(calls: Calls, is_secret: Callable[[Step], bool] | None = None) -> Iterator[str]:
     """The writes that took effect or may have, each as the model would write it."""
     for step in calls.steps:
         if (result := step.latest_result) is None or not _is_write(step, calls):
@@ -107,7 +107,10 @@ def writes_of(calls: Calls) -> Iterator[str]:
         if result.error is None or result.error.code == "outcome_unknown":
             question = step.question
             named = (f"{name}={value!r}" for name, value in question.kwargs.items())
-            call = f"{question.name}({', '.join([*map(repr, question.args), *named])})"
+            shown = (
+                ["..."] if is_secret and is_secret(step) else [*map(repr, question.args), *named]
+            )
+            call = f"{question.name}({', '.join(shown)})"
             where = f"line {step.line}: " if step.line else ""
             yield f"{where}{'' if result.ok else '(not known if it did) '}{call}"
 

@@ -4,6 +4,7 @@ A resume and a repeat of a key are the same thing: the script is run again from 
 the variables that it started with, and the journal answers every question that was asked before.
 The batch remembers "script", the text's digest with its options, and "state", those variables. A
 repeat brings the text, which may hold a password, so that is remembered as "code" only at a pause.
+`_erasing` puts an "outcome" in their place at the end, if they may hold secrets.
 """
 
 import ast
@@ -25,6 +26,7 @@ from .._common.script_names import RUN_SCRIPT
 from . import _report, _streaming
 from ._calls import Calls
 from ._check import check_classes, check_generators, check_names, open_probes, run_probes
+from ._erasing import Finished, may_be_given_secrets
 from ._functions import FINAL_ANSWER, PREDEFINED, JsonForm, functions_of
 from ._host import LiveHost, Paused
 from ._interpret import Ending, interpret
@@ -76,6 +78,7 @@ class ScriptRun:
         self._value: Any = None
         self._error: Error | None = None
         self._line: int | None = None
+        self._repeated: Outcome | None = None
 
     async def run(
         self, code: str | AsyncIterable[str] | None, resume: tuple[str, Decisions] | None = None
@@ -89,10 +92,14 @@ class ScriptRun:
         try:
             with self._workers:
                 async with self._batch:
-                    stored = self._take_up()
+                    finished = resume and self._batch.recall("outcome")
+                    stored = None if finished else self._take_up()
                     self._make_host(bool(resume or options.get("key")))
                     began = True
-                    await self._run_within_batch(code, stored)
+                    if finished:
+                        self._repeat(Finished.loads(finished, self._host.calls))
+                    else:
+                        await self._run_within_batch(code, stored)
         except anyio.get_cancelled_exc_class():
             if began:
                 self._stop(Stopped("cancelled", "The script was cancelled."))
@@ -111,7 +118,7 @@ class ScriptRun:
         self._options = cast(RunOptions, {**self._options, "only": stored["only"]})
         self._final_answer = stored["final_answer"]
         self._marks = Marks(**stored["marks"])
-        if (state := self._batch.recall("state")) is not None:
+        if state := self._batch.recall("state"):
             self._base = State.loads(state).under(self._limits)
             # A session that has moved on since keeps its own variables.
             self._commits = own.ids == self._base.ids[: len(own.ids)]
@@ -129,11 +136,12 @@ class ScriptRun:
             "only": only if only is None or isinstance(only, str) else list(only),
             "final_answer": self._final_answer,
             "marks": asdict(self._marks),
+            "keyed": self._options.get("key") is not None,
         }
         self._batch.remember("script", json.dumps(script))
 
     def _remember_state(self) -> None:
-        if self._batch.recall("state") is None:
+        if not self._batch.recall("state"):
             self._batch.remember("state", self._base.dumps())
 
     def _make_host(self, durable: bool) -> None:
@@ -220,6 +228,32 @@ class ScriptRun:
             state = base.after(self._batch.id, script, program, image, failed)
             self._session.state = replace(state, secrets=frozenset(calls.secrets))
         self._conclude(ending, program)
+        if self._batch.recall("code"):
+            self._erase_secrets(code, program)
+
+    def _erase_secrets(self, code: str, program: Program) -> None:
+        """For a script that paused earlier, and has now run to its end."""
+        script, base = json.loads(self._batch.recall("script") or ""), self._base
+        tools = self._orchestrator.tools.values()
+        if not (script["marks"]["sensitive"] or may_be_given_secrets(code, base, tools)):
+            return
+        reads = base.is_read_by(program)
+        outdates = base.ids if reads or program.bound & base.names else ()
+        outcome = Finished.dumps(self._own_outcome(), self._host.calls, self._marks, outdates)
+        texts, keyed = {"code": "", "outcome": outcome}, script.get("keyed", True)
+        if not (keyed and reads):
+            texts["state"] = ""
+        if not keyed:  # a short secret could be guessed from the digests in these
+            texts |= dict.fromkeys(["script", *self._host.calls.remembered()], "")
+        self._batch.remember_at_finish(texts)
+
+    def _repeat(self, finished: Finished) -> None:
+        self._repeated = finished.outcome
+        self._marks.add(finished.marks)
+        # Variables from before the script would pass for current ones, so they are given up.
+        own = self._session.state.ids
+        if own and own == finished.outdates[: len(own)]:
+            self._session.state = State()
 
     def _prepare(self, code: str) -> tuple[Program, dict[str, int]]:
         """The program, and what is left to ask Monty before it runs."""
@@ -274,19 +308,26 @@ class ScriptRun:
         self._line = stop.line or self._host.line
 
     def _outcome(self) -> Outcome:
-        results, calls = self._batch.results, self._host.calls
-        ended = self._error is None and not results.pending
+        results, own = self._batch.results, self._repeated or self._own_outcome()
+        return replace(
+            own,
+            pending=tuple(map(_report.numbered, results.pending)),
+            answer=None if results.pending else own.answer,
+            attachment=results.attachment,
+            trace_id=results.trace_id,
+        )
+
+    def _own_outcome(self) -> Outcome:
+        """Without what the batch tells only once it has ended."""
+        calls = self._host.calls
         return Outcome(
-            id=results.id,
+            id=self._batch.id,
             output=with_tool_errors_named("".join(self._output)),
             value=self._value,
             error=self._error,
             line=self._line,
             results=tuple(_report.results_of(calls)),
-            pending=tuple(map(_report.numbered, results.pending)),
-            answer=self._host.answer if ended else None,
+            answer=self._host.answer if self._error is None else None,
             untrusted=tuple(self._marks.untrusted),
             writes=tuple(_report.writes_of(calls)),
-            attachment=results.attachment,
-            trace_id=results.trace_id,
         )

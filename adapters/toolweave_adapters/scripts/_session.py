@@ -93,7 +93,8 @@ class Session:
         """Go on with a paused script. The outcome is that of the whole script, from its first line.
 
         A new session can do this, in any process that shares the journal, and takes on the paused
-        one's variables.
+        one's variables. Once a script that may hold a secret has finished, a second resume gives
+        only its outcome.
 
         Args:
             id: The `id` of the paused outcome.
