@@ -68,7 +68,7 @@ from ._scheduling.staleness import stale_steps
 from ._scheduling.step import Step
 from ._tools.annotations import Mark, Marks, marks_of, secret_keys
 from ._tools.coercion import conform
-from ._tools.depends import dependent_parameters
+from ._tools.depends import injected_parameters
 from ._tools.hinted_schema import returns_of
 from ._tools.hints import hint_of
 from ._tools.mismatch import Mismatch
@@ -163,7 +163,6 @@ __all__ = [
     "consult",
     "current_runtime",
     "denial",
-    "dependent_parameters",
     "derive",
     "describe_edge",
     "end_notice",
@@ -173,6 +172,7 @@ __all__ = [
     "hint_of",
     "hook",
     "identity_of",
+    "injected_parameters",
     "jsonable",
     "key_text",
     "lanes_entered",

@@ -133,21 +133,20 @@ class TurnCall:
             elif not waiter.done():
                 waiter.set_result(None)
 
-    def for_batch(self, has_policy: bool) -> Call:
+    def for_batch(self) -> Call:
         """The call as the batch takes it: with defaults, since keys and limits may name them.
 
         Arguments that cannot be read are left out, so that the call's keys widen and the framework
-        gets to answer it. If a rule is to judge the arguments, the batch refuses it.
+        gets to answer it. If a rule or a person may see the arguments, the batch refuses it.
         """
         call, tool = self.call, self.tool
         is_text = isinstance(call.arguments, str)  # which saves the batch making it again
         if self.given and not (tool.defaults or tool.key_types) and call.name == tool.name:
             return call if is_text else Call(call.id, tool.name, self.given)
-        guarded = has_policy or callable(tool.options.get("confirm"))
         if self.given is None:
-            return Call(call.id, tool.name, call.arguments if guarded else None)
+            return Call(call.id, tool.name, call.arguments if tool.shows_arguments else None)
         arguments = tool.defaults | self.given
-        for name in () if guarded else tool.unfit_for_keys(arguments):
+        for name in () if tool.shows_arguments else tool.unfit_for_keys(arguments):
             if name not in self.references:
                 del arguments[name]
         if is_text and arguments and arguments.keys() == self.given.keys():

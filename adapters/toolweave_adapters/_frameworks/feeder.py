@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from toolweave import Call, Error, Submission
-from toolweave.lowlevel import DrivenBatch, Engine, Supplied
+from toolweave.lowlevel import DrivenBatch, Supplied
 
 from .answers import HALTED, answer_for
 from .attempts import NOT_RUN
@@ -34,7 +34,6 @@ class Feeder:
     """Submits `calls` to `batch` as they are settled, and gives each its answer.
 
     Args:
-        settings: The orchestrator's.
         on_answer: Called with each call that has got its answer, or will never get one.
 
     Attributes:
@@ -50,11 +49,10 @@ class Feeder:
         self,
         batch: DrivenBatch,
         calls: Sequence[TurnCall],
-        settings: Engine,
         on_answer: Callable[[TurnCall], None],
     ) -> None:
         self.batch, self._calls = batch, calls
-        self._has_policy, self._on_answer = settings.policy is not None, on_answer
+        self._on_answer = on_answer
         self.unanswered = len(calls)
 
     def advance(self) -> None:
@@ -105,7 +103,7 @@ class Feeder:
             self._look_again(asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT, self._give_up))
 
     def _for_batch(self, call: TurnCall) -> Call | Supplied:
-        submitted = call.for_batch(self._has_policy)
+        submitted = call.for_batch()
         if call.status is Status.OFFERED:
             return submitted
         if call.status in _ERRORS:

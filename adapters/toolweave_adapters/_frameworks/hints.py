@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from toolweave import Tool, ToolOptions
-from toolweave.lowlevel import dependent_parameters, hint_of, marks_of, tool_inside
+from toolweave.lowlevel import hint_of, injected_parameters, marks_of, tool_inside
 
 F = TypeVar("F")
 
@@ -35,7 +35,8 @@ def check_runnable(name: str, function: Any, offered: Collection[str]) -> None:
         offered: The parameters that the framework lets the model fill.
 
     Raises:
-        ValueError: It must run in a sandbox or in one thread, or has a parameter with `Depends`.
+        ValueError: It must run in a sandbox or in one thread, has a parameter that toolweave fills,
+            or has a `schema=` of other parameters.
     """
     harms = [
         f"has {option}=, which a framework would ignore"
@@ -43,10 +44,12 @@ def check_runnable(name: str, function: Any, offered: Collection[str]) -> None:
         if options_of(function).get(option)
     ]
     plain = inner.fn if (inner := tool_inside(function)) else function
+    if inner and "schema" in inner.options and set(inner.parameters) != set(offered):
+        harms.append("has schema=, and the framework has made a schema of other parameters")
     if inspect.isroutine(plain):
         harms += [
-            f"has Depends for '{parameter}', which a framework would let the model fill"
-            for parameter in dependent_parameters(plain)
+            f"takes Depends or a Context as '{parameter}', which the model could then fill"
+            for parameter in injected_parameters(plain)
             if parameter in offered
         ]
     if harms:

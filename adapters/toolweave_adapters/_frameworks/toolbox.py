@@ -134,6 +134,7 @@ class Toolbox:
         if self._made_from.get(name) == identity:
             return self.tools[name]
         check_runnable(name, function, schema.get("properties") or {})
+        own_schema = own.get("schema")
         own = {key: own[key] for key in own if key not in _THE_FRAMEWORKS}
         options = layered(own, options_for([name], self.entries_for(name))[name])
         if read_only and not _has_effects(options) and self._heeds_annotations():
@@ -144,7 +145,7 @@ class Toolbox:
             options["marks"] = {**hints, **options.get("marks", {})}
         if read_value is not None and callable(failed := options.get("failed")):
             options["failed"] = lambda value: failed(read_value(value))
-        declared = DeclaredTool(name, schema, options, reviewed)
+        declared = DeclaredTool(name, schema, options, reviewed, self.settings, own_schema)
         self.tools[name], self._made_from[name] = declared, identity
         return declared
 

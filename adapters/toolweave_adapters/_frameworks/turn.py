@@ -121,7 +121,7 @@ class Turn:
             await batch.__aenter__()
         if self._distrusted:
             batch.distrust()
-        self._feeder = feeder = Feeder(batch, calls, toolbox.settings, self._answered)
+        self._feeder = feeder = Feeder(batch, calls, self._answered)
         if self.halted:
             feeder.halt()
         elif self._has_news:

@@ -108,14 +108,14 @@ def dependency_of(hint: Any, default: Any, users: tuple[Any, ...] = ()) -> Depen
     return Dependency(factory, context, needs, _is_async(factory), frozenset(as_is), key)
 
 
-def dependent_parameters(fn: Any) -> list[str]:
-    """The names of the parameters of `fn` that `Depends` is to fill."""
+def injected_parameters(fn: Any) -> list[str]:
+    """The names of the parameters of `fn` that take a `Depends` or the `Context`."""
     found = []
     for name, parameter in inspect.signature(fn).parameters.items():
         parts = [parameter.default]
         with suppress(TypeError):  # its hint may be for a type checker only
             parts += parts_of(loose_hint_of(fn, name))
-        if any(map(is_marker, parts)):
+        if any(is_marker(part) or is_context(part) for part in parts):
             found.append(name)
     return found
 

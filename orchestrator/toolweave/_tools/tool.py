@@ -185,6 +185,8 @@ class Tool(Generic[P, R]):
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError("a generator cannot be a tool; return a list")
         self.is_async = inspect.iscoroutinefunction(body)
+        if self.is_async:
+            self._look_async(body)
         self.thread = options.get("thread")
         if self.thread and self.is_async:
             raise TypeError("thread= is for a sync tool")
@@ -203,6 +205,15 @@ class Tool(Generic[P, R]):
             self._around, self.is_async = injector.around, injector.is_async
             signature.context = injector.context
         self.run: Callable[..., Any] = self._around(self.fn)
+
+    def _look_async(self, body: Callable[..., Any]) -> None:
+        """Make `inspect.iscoroutinefunction` true of this tool, which it judges by these names.
+
+        A framework that is handed the tool would otherwise call it, and never await the result.
+        """
+        vars(self).setdefault("__name__", self.name)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            setattr(self, name, getattr(body, name, None))
 
     def _limit(self, options: ToolOptions) -> None:
         """How many of its calls may run, and how often."""

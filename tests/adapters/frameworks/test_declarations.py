@@ -10,10 +10,11 @@ from functools import wraps
 from typing import Annotated
 
 import pytest
+from pydantic import BaseModel
 
 from adapters.frameworks.shop import Shop, double
 from support import sandbox_tools
-from toolweave import Call, Depends, Orchestrator, tool
+from toolweave import Call, Depends, Limit, Orchestrator, tool
 from toolweave_adapters.sandbox import Workers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
@@ -140,7 +141,7 @@ async def test_the_model_cannot_fill_a_dependency(framework, wrap):
     def close_account(user: Annotated[str, Depends(lambda: "ann")]) -> None:
         users.append(user)
 
-    with pytest.raises(ValueError, match="'close_account' has Depends for 'user'"):
+    with pytest.raises(ValueError, match="takes Depends or a Context as 'user'"):
         await framework([wrap(close_account)]).run([("close_account", {"user": "bob"})])
     assert users == []
 
@@ -153,3 +154,86 @@ async def test_such_a_tool_can_be_called_through_an_orchestrator(framework):
 
     outcome = await framework([where]).run([("where", {})])
     assert int(outcome.texts[1]) != os.getpid()
+
+
+@pytest.mark.parametrize("framework_name", ["node", "agent", "pydantic-ai", "openai-agents"])
+async def test_an_async_tool_is_awaited(framework):
+    saved = []
+
+    @tool(writes="note:{name}", confirm=False)
+    async def save(name: str) -> str:
+        saved.append(name)
+        return "saved"
+
+    outcome = await framework([save]).run([("save", {"name": "a"})])
+    assert (outcome.texts, saved) == ({1: "saved"}, ["a"])
+
+
+async def test_the_schema_of_a_tool_holds(framework):
+    schema = {"properties": {"cents": {"type": "integer", "maximum": 500}}}
+
+    @tool(writes="order", confirm=False, schema=schema)
+    def refund(cents: int) -> int:
+        return cents
+
+    outcome = await framework([refund]).run([("refund", {"cents": n}) for n in (500, 501)])
+    assert outcome.texts[1] == "500"
+    assert "maximum of 500" in outcome.texts[2]
+
+
+class Purge(BaseModel):
+    dry_run: bool
+
+
+def is_harmless(request):
+    return "how" not in request.arguments or request.arguments["how"]["dry_run"]
+
+
+async def refuse_real_purges(request, call_next):
+    if not is_harmless(request):
+        raise PermissionError
+    return await call_next()
+
+
+RULES = {
+    "read_only": ({"read_only": lambda how: how["dry_run"]}, {"read_only": True}),
+    "confirm": ({"confirm": lambda how: not how["dry_run"]}, {"approve": lambda request: False}),
+    "cost": ({"limit": Limit(rate=100, cost=lambda how: 0 if how["dry_run"] else 101)}, {}),
+    "policy": ({}, {"policy": lambda request: "allow" if is_harmless(request) else "deny"}),
+    "middleware": ({}, {"middleware": [refuse_real_purges]}),
+}
+
+
+@pytest.mark.parametrize(("options", "settings"), RULES.values(), ids=RULES)
+async def test_a_rule_judges_the_arguments_that_the_tool_gets(framework, options, settings):
+    """A framework reads each of the first four as False, and Python takes the text for true."""
+    made = []
+
+    def purge(how: Purge, limit: int = None) -> None:  # noqa: RUF013
+        made.append(how.dry_run)
+
+    def answer() -> str:
+        return "no"
+
+    declare = {"purge": options, "answer": {"reads": []}}
+    app = framework([purge, answer], declare=declare, orchestrator=Orchestrator(**settings))
+    for written in ("false", "no", "0", "{{call:1}}", "true", True):
+        await app.run([("answer", {}), ("purge", {"how": {"dry_run": written}})])
+    assert made == [True, True]
+
+
+async def test_a_person_is_not_asked_about_a_call_with_an_argument_left_out(framework):
+    asked, closed = [], []
+
+    def close(account: int) -> None:
+        closed.append(account)
+
+    def approve(request):
+        asked.append(dict(request.arguments))
+        return True
+
+    declare = {"close": {"writes": "account:{account}", "confirm": True}}
+    app = framework([close], declare=declare, orchestrator=Orchestrator(approve=approve))
+    for written in ("07", "7"):
+        await app.run([("close", {"account": written})])
+    assert (asked, closed) == ([{"account": 7}], [7])
