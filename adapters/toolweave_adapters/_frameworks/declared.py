@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from toolweave import ToolOptions, tool
-from toolweave.lowlevel import AnyTool, Engine, Mismatch, Refusal, conform, secret_keys
+from toolweave.lowlevel import AnyTool, Engine, Mismatch, Refusal, conform, secret_keys, variant
 
 from .._common.definitions import describe, parameters
 from .._common.schema_summary import resolve
@@ -27,6 +27,7 @@ class DeclaredTool:
     Args:
         settings: The orchestrator's, which may have such rules.
         own_schema: The `schema=` of a toolweave tool, which is such a rule too.
+        returns_secrets: The type of the function's value has a secret in it.
 
     Attributes:
         name: The framework's name for it, without the characters that toolweave's names lack.
@@ -49,11 +50,15 @@ class DeclaredTool:
         reviewed: bool = False,
         settings: Engine | None = None,
         own_schema: Mapping[str, Any] | None = None,
+        returns_secrets: bool = False,
     ) -> None:
         self.name = re.sub(r"[\s<>]", "_", name) or "_"
         self.schema, self.options, self.reviewed = schema, options, reviewed
         self.hedged = bool(options.get("hedge"))
-        self.value_matters = any(options.get(option) for option in _READ_THE_VALUE)
+        self._returns_secrets = returns_secrets
+        self.value_matters = returns_secrets or any(
+            options.get(option) for option in _READ_THE_VALUE
+        )
         self.untrusted = bool(options.get("untrusted"))
         self._properties: Mapping[str, Any] = schema.get("properties") or {}
         self._stand_ins: dict[Callable[..., Any], AnyTool] = {}
@@ -106,7 +111,7 @@ class DeclaredTool:
         schema = accepts | {"$defs": accepts.get("$defs", {}) | {"_": secrets}}
         own: ToolOptions = {"name": self.name, "description": "", "schema": schema}
         own["confirm"] = self.options.get("confirm") or (self.reviewed and _never)
-        return tool(fn, **self.options | own)
+        return self._declared(fn, own)
 
     def standalone(self, fn: Callable[..., Any], description: str, returns: Any = None) -> AnyTool:
         """A toolweave tool with this one's schema and declaration, to run outside the framework."""
@@ -115,7 +120,11 @@ class DeclaredTool:
         own["returns"] = self.options.get("returns") or returns or None
         if self.reviewed:
             own["confirm"] = True
-        return tool(fn, **self.options | own)
+        return self._declared(fn, own)
+
+    def _declared(self, fn: Callable[..., Any], own: ToolOptions) -> AnyTool:
+        made = tool(fn, **self.options | own)
+        return variant(made, returns_secrets=True) if self._returns_secrets else made
 
     def unfit_for_keys(self, arguments: Mapping[str, Any]) -> list[str]:
         """The parameters that a key names, and whose values are not of their type."""

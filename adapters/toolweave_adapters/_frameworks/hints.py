@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from toolweave import Tool, ToolOptions
-from toolweave.lowlevel import hint_of, injected_parameters, marks_of, tool_inside
+from toolweave.lowlevel import Mark, hint_of, injected_parameters, marks_of, tool_inside
 
 F = TypeVar("F")
 
@@ -57,6 +57,15 @@ def check_runnable(name: str, function: Any, offered: Collection[str]) -> None:
             f"the tool '{name}' {harms[0]}. Give the framework a function that calls the tool "
             "through an Orchestrator"
         )
+
+
+def returns_secrets(function: Any) -> bool:
+    """Whether the function's value may hold a secret, by its type."""
+    plain = inner.fn if (inner := tool_inside(function)) else function
+    with suppress(TypeError):  # its hint may be for a type checker only
+        marks = marks_of(hint_of(plain, "return")) if inspect.isroutine(plain) else {}
+        return any(Mark.SENSITIVE in found for found in marks.values())
+    return False
 
 
 def marked_hints(source: Any, names: Collection[str]) -> dict[str, Any]:

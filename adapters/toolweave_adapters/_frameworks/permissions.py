@@ -6,6 +6,7 @@ the framework. Everything else goes on to the application's own policy and appro
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 from toolweave import Decision, Request, Ruling
@@ -70,7 +71,7 @@ def _framework_asks(call: TurnCall) -> bool:
 
 def _typed(call: TurnCall, request: Request) -> Request:
     """The request with its arguments in the types that the framework's tool will get."""
-    typed = call.tool.typed(request.arguments)
+    typed = call.tool.typed(deepcopy(request.arguments))  # a copy is made of plain dicts and lists
     masked = request.masked
     hides = masked != request.arguments
     return replace(request, arguments=read_only_arguments(typed, masked if hides else None))

@@ -11,7 +11,7 @@ from toolweave.lowlevel import AnyTool, engine_of
 
 from .._common.declare import Declare, checked_declare, layered, options_for
 from .declared import DeclaredTool
-from .hints import check_runnable, marked_hints, options_of
+from .hints import check_runnable, marked_hints, options_of, returns_secrets
 
 # The framework names, validates and places its own tools.
 _THE_FRAMEWORKS = ("name", "description", "schema", "sandbox", "thread")
@@ -145,7 +145,9 @@ class Toolbox:
             options["marks"] = {**hints, **options.get("marks", {})}
         if read_value is not None and callable(failed := options.get("failed")):
             options["failed"] = lambda value: failed(read_value(value))
-        declared = DeclaredTool(name, schema, options, reviewed, self.settings, own_schema)
+        declared = DeclaredTool(
+            name, schema, options, reviewed, self.settings, own_schema, returns_secrets(function)
+        )
         self.tools[name], self._made_from[name] = declared, identity
         return declared
 

@@ -1,4 +1,4 @@
-"""Copies of a tool that behave otherwise, for benchmarks that act tools out or reorder them."""
+"""Copies of a tool that behave otherwise, for code that acts tools out or reorders them."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from copy import copy
@@ -37,6 +37,7 @@ class ToolChanges(TypedDict, total=False):
     read_only: bool
     confirm: bool | Hook
     untrusted: bool
+    returns_secrets: bool
     scopes: frozenset[str]
     needs: Sequence[Hook]
     max_retries: int

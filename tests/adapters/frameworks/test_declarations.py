@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from adapters.frameworks.shop import Shop, double
 from support import sandbox_tools
-from toolweave import Call, Depends, Limit, Orchestrator, tool
+from toolweave import Call, Depends, Limit, Orchestrator, Sensitive, tool
 from toolweave_adapters.sandbox import Workers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
@@ -237,3 +237,38 @@ async def test_a_person_is_not_asked_about_a_call_with_an_argument_left_out(fram
     for written in ("07", "7"):
         await app.run([("close", {"account": written})])
     assert (asked, closed) == ([{"account": 7}], [7])
+
+
+async def test_an_approver_is_shown_nested_arguments(framework):
+    asked = []
+
+    def tag(names: list[str], how: Purge) -> str:
+        return "tagged"
+
+    def approve(request):
+        asked.append(request.arguments)
+        return True
+
+    orchestrator = Orchestrator(approve=approve)
+    app = framework([tag], declare={"tag": {"confirm": True}}, orchestrator=orchestrator)
+    arguments = {"names": ["a"], "how": {"dry_run": True}}
+    assert (await app.run([("tag", arguments)])).texts == {1: "tagged"}
+    assert asked == [arguments]
+
+
+async def test_a_secret_in_the_type_of_a_value_is_masked_and_not_passed_on_unasked(framework):
+    posted = []
+
+    def mint() -> Annotated[str, Sensitive]:
+        return "open-sesame"
+
+    def post(text: str) -> None:
+        posted.append(text)
+
+    orchestrator = Orchestrator()
+    declare = {"mint": {"writes": "keys"}, "post": {"writes": "forum"}}
+    app = framework([mint, post], declare=declare, orchestrator=orchestrator)
+    await app.run([("mint", {}), ("post", {"text": "{{call:1}}"})])
+    records = [record async for record in orchestrator.journal.records()]
+    assert records and "open-sesame" not in str(records)
+    assert posted == []
