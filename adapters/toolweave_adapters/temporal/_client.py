@@ -50,7 +50,8 @@ def TemporalOrchestrator(
     - `pending()` asks each open workflow, so it needs a worker and takes longer the more are open.
       It may miss a batch that has only just started.
     - An `approve` callback runs on a worker. If that worker dies, another asks again.
-    - Each worker has its own cache and its own `statistics()`.
+    - `cache=` has no effect, since a worker would not hear of a write on another. Each worker has
+      its own `statistics()`.
     - Each call's audit records hold the prompt, unless it is over 32,000 bytes. A refusal or a
       request can be recorded twice if a worker dies while writing it.
     - One trace holds the client's batch span and the workers' call spans, with links for data

@@ -38,6 +38,7 @@ class AssignedRun(Run):
     """The executor of a local batch, given the calls of one assignment."""
 
     planner: Replanner
+    uses_cache = False  # the write that outdates a value may run on another worker
 
     def __init__(self, engine: Engine, assignment: Assignment, deps: Callable[[Any], Any]) -> None:
         facts = assignment.facts

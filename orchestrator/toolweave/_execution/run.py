@@ -33,6 +33,7 @@ from .state import RunState
 class Run(RunState):
     """One run of a batch whose calls execute in this process."""
 
+    uses_cache = True
     _saving = False
 
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
@@ -197,7 +198,7 @@ class Run(RunState):
                 assert tool is not None
                 if call.nested:
                     Resumption(self, call)
-                elif tool.cache is None or self.lineage:
+                elif tool.cache is None or self.lineage or not self.uses_cache:
                     Attempt(self, call)
                 else:
                     call.share = CallShare(self, call)

@@ -435,3 +435,17 @@ async def test_the_client_outlasts_passing_faults_of_the_server(serve, client, m
     async with serve([echo]) as durable:
         assert outcomes(await durable.run([Call("", "echo", {"value": 1})])) == [1]
     assert not faults
+
+
+async def test_a_read_sees_a_write_that_this_worker_never_heard_of(serve):
+    balances = [100]
+
+    @tool(reads="account", cache=60)
+    async def balance():
+        return balances[-1]
+
+    async with serve([balance]) as durable:
+        before = await durable.run([Call("a", "balance", {})], caller="ann")
+        balances.append(0)  # as on another worker
+        after = await durable.run([Call("a", "balance", {})], caller="ann")
+    assert (before[0].value, after[0].value) == (100, 0)
