@@ -60,7 +60,6 @@ class Ending(NamedTuple):
 
 async def interpret(worker: Worker, program: Program, host: Host) -> Ending:
     """Raises `Stopped` if Monty cannot compile the program."""
-    await worker.import_modules(program.modules)
     try:
         first = await worker.start(program.text)
     except (MontySyntaxError, MontyRuntimeError) as error:

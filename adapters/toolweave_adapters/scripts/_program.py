@@ -72,7 +72,7 @@ class Program:
         bindings = Counter(name for node in nodes for name in names_bound_by(node))
         self.bound = frozenset(bindings)
         self.used = frozenset(node.id for node in self.all(ast.Name))
-        self.modules = [one for one in (REGEX, DATES) if one in self.text]
+        self.modules = tuple(one for one in (REGEX, DATES) if one in self.text)
         self.methods = frozenset(self._find_methods())
         self.definitions = {n: text for n, text in self._find_definitions() if bindings[n] == 1}
         self.gathered = self._find_gathered()

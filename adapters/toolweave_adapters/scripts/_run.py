@@ -271,7 +271,7 @@ class ScriptRun:
         """Also gives the image of the variables, if the session is to keep them."""
         self._output, self._printed = [], 0
         touches = self._base.is_touched_by(program)
-        await (self._base if touches else State()).restore(worker)
+        await (self._base if touches else State()).restore(worker, program.modules)
         worker.printed = partial(self._print, worker)
         ending = await interpret(worker, program, self._host)
         stop = self._too_much_output()

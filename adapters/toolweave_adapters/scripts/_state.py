@@ -7,7 +7,7 @@ makes the same variables in any version, and calls no tool.
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -86,16 +86,19 @@ class State:
         image = None if is_raised and self.history is not None else self.image
         return replace(self, image=image, image_limits=(limits.cpu_seconds, limits.memory))
 
-    async def restore(self, worker: Worker) -> None:
-        """Give a fresh worker these variables."""
+    async def restore(self, worker: Worker, modules: Sequence[str]) -> None:
+        """Give a fresh worker these variables, and these modules from `_inside`."""
         if self.image is not None:
             await worker.load(self.image)
+            await worker.import_modules(modules)
             return
         if self.history is None:
             raise _lost()
-        await worker.run(PRELUDE)
+        await worker.set_up(PRELUDE + "".join(f"\nimport {one}" for one in modules))
         for script in self.history:
-            await interpret(worker, Program(script.code), _Replay(script))
+            program = Program(script.code)
+            await worker.import_modules(program.modules)
+            await interpret(worker, program, _Replay(script))
 
     def dumps(self) -> str:
         stored = asdict(replace(self, history=None))

@@ -40,6 +40,8 @@ _YIELD_AFTER = 0.005  # as long as Python lets a thread hold the GIL
 _LONGEST_CODE_ON_LOOP = 4000
 _LARGEST_QUICK_IMAGE = 2_000_000
 _MODULE_PATH = re.compile(r"/_tw_(helpers|regex|dates|scout)\.py")
+_MOST_IMAGES = 32
+_IMAGES: dict[tuple[object, ...], bytes] = {}
 _QUICK_POOL, _PATIENT_POOL = Pool(), Pool()
 
 
@@ -144,6 +146,17 @@ class Worker:
     async def run(self, code: str) -> None:
         """Run code of our own, which may import `_inside/<module>.py` as `_tw_<module>`."""
         await self.step(partial(self.session.feed_run, code, os=_read_module))
+
+    async def set_up(self, code: str) -> None:
+        """`run`, as the first thing that the worker does. Its image loads faster than it runs."""
+        key = (code, *self._limits.items())  # an image carries its limits
+        if (image := _IMAGES.get(key)) is not None:
+            await self.load(image)
+            return
+        await self.run(code)
+        if len(_IMAGES) >= _MOST_IMAGES:
+            _IMAGES.clear()
+        _IMAGES[key] = await self.step(self.session.dump)
 
     async def import_modules(self, names: Sequence[str]) -> None:
         if names:

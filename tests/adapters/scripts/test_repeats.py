@@ -1,5 +1,6 @@
 """Pauses, keys and upgrades: nothing runs twice."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -129,6 +130,17 @@ async def test_a_pause_and_a_session_outlive_the_version_of_monty(monkeypatch):
     assert (done.value, world.store[1]) == (world.store[2], 3)
     assert (await Session.load(world.orchestrator, stored).run("c[4]")).value == 2
     assert len(world.started) == 5
+
+
+@virtual
+async def test_a_session_from_before_our_helpers_changed_is_rebuilt():
+    session = Session(World().orchestrator)
+    await session.run("import re\ntry: check(5)\nexcept ToolError: n = re.findall('5', '5')")
+    head, state = session.dump().split(b"\n")
+    older = {**json.loads(state), "image": "bm90IG91cnM="}
+    del older["helpers"]
+    session = Session.load(session.orchestrator, head + b"\n" + json.dumps(older).encode())
+    assert (await session.run("n + re.findall('a*', 'a')")).value == ["5", "a", ""]
 
 
 @virtual

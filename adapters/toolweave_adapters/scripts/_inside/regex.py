@@ -99,10 +99,10 @@ class Pattern:
         self.groupindex = {one[4:-1]: number for number, one in enumerate(opened, 1) if one != "("}
         self._has_dollar = "$" in tokens and not flags & M
         self._compiled: dict[Any, Any] = {}
-        plain, relaxed = self._native(""), [_without_condition(token) for token in tokens]
-        if relaxed != tokens:
-            plain = re.compile("".join(relaxed))
-        self._may_be_empty = plain.search("") is not None
+        self._plain = self._variant(False, "", "")
+        relaxed = [_without_condition(token) for token in tokens]
+        unconditional = self._plain if relaxed == tokens else re.compile("".join(relaxed))
+        self._may_be_empty = unconditional.search("") is not None
 
     def __repr__(self) -> str:
         names = {I: "IGNORECASE", M: "MULTILINE", S: "DOTALL", X: "VERBOSE", A: "ASCII"}
@@ -164,7 +164,10 @@ class Pattern:
 
     def _native(self, string: Any, before: str = "", after: str = "") -> Any:
         """Monty's own pattern for this text. One with a lookahead is slower, so few get one."""
-        widened = self._has_dollar and isinstance(string, str) and string.endswith("\n")
+        widened = self._has_dollar and type(string) is str and string.endswith("\n")
+        return self._variant(widened, before, after) if widened or before else self._plain
+
+    def _variant(self, widened: bool, before: str, after: str) -> Any:
         key = (widened, before, after)
         if key not in self._compiled:
             dollar = r"(?:$|(?=\n\Z))" if "m:" in self.pattern else r"(?=\n?\Z)"  # as in (?m:a$)
@@ -257,16 +260,17 @@ def _without_condition(token: str) -> str:
 
 
 def compile(pattern: Any, flags: int = 0) -> Any:
+    if type(pattern) is str and (known := _cache.get((pattern, flags))):
+        return known
     if isinstance(pattern, Pattern):
         if flags:
             raise ValueError("cannot process flags argument with a compiled pattern")
         return pattern
     if not isinstance(pattern, str):
         raise TypeError("first argument must be string or compiled pattern")
-    if (pattern, flags) not in _cache:
-        if len(_cache) >= _MOST_CACHED:
-            _cache.clear()
-        _cache[pattern, flags] = Pattern(pattern, flags)
+    if len(_cache) >= _MOST_CACHED:
+        _cache.clear()
+    _cache[pattern, flags] = Pattern(pattern, flags)
     return _cache[pattern, flags]
 
 

@@ -52,8 +52,8 @@ _CREDIT_PER_SECOND_WAITED = 2000
 # fruitless looks from one line, the scout looks from there only while calls take this long.
 _FRUITLESS_LOOKS, _SLOW_CALL = 8, 0.01
 
-_EMPTY_SCOUT: list[bytes] = []
-"""Once made, the image of an empty session with the scout's module, which is slow to compile."""
+_EMPTY_SCOUTS: dict[tuple[str, ...], bytes] = {}
+"""By a program's modules, an empty session with them and the scout's, which are slow to compile."""
 
 
 def analyse(
@@ -159,8 +159,9 @@ class Scout:
         self._text = self._text or await off_loop_if_long(
             program.text, lambda: rewrite(*analyse(program, state, self._functions))
         )
-        if not _EMPTY_SCOUT:  # made without limits, since an image carries its own
-            _EMPTY_SCOUT[:] = [await self._workers.run(_empty_scout, {})]
+        if program.modules not in _EMPTY_SCOUTS:  # made without limits: an image carries its own
+            make = partial(_empty_scout, program.modules)
+            _EMPTY_SCOUTS[program.modules] = await self._workers.run(make, {})
 
     async def _look(self, worker: Worker) -> float:
         """Returns its cost."""
@@ -207,10 +208,9 @@ class Scout:
         self._asked_before_checkpoint = {}
         look.cost += len(self._text) / 100
         if state.is_read_by(program):
-            await _install(state, worker)
+            await state.restore(worker, [SCOUT, *program.modules])
         else:
-            await worker.load(_EMPTY_SCOUT[0])
-        await worker.import_modules(program.modules)
+            await worker.load(_EMPTY_SCOUTS[program.modules])
         return await worker.start(self._text)
 
     async def _save_checkpoint(self, worker: Worker, at: FunctionSnapshot, look: "_Look") -> None:
@@ -218,13 +218,8 @@ class Scout:
         self._asked_before_checkpoint |= look.asked_while_exact
 
 
-async def _install(state: State, worker: Worker) -> None:
-    await state.restore(worker)
-    await worker.import_modules([SCOUT])
-
-
-async def _empty_scout(worker: Worker) -> bytes:
-    await _install(State(), worker)
+async def _empty_scout(modules: Sequence[str], worker: Worker) -> bytes:
+    await State().restore(worker, [SCOUT, *modules])
     return await worker.step(worker.session.dump)
 
 
