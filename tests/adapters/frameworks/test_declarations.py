@@ -6,11 +6,13 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from decimal import Decimal
 from functools import wraps
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from adapters.frameworks.shop import Shop, double
 from support import sandbox_tools
@@ -220,6 +222,25 @@ async def test_a_rule_judges_the_arguments_that_the_tool_gets(framework, options
     for written in ("false", "no", "0", "{{call:1}}", "true", True):
         await app.run([("answer", {}), ("purge", {"how": {"dry_run": written}})])
     assert made == [True, True]
+
+
+class Part(BaseModel):
+    made_by: str = Field(alias="madeBy")
+    parts: list["Part"]
+
+
+async def test_a_rule_lets_through_whatever_fits_the_schema(framework):
+    got = []
+
+    def order(part: Part, due: date, price: Decimal, code: int | str, size: tuple[int, str]):
+        got.append((part.parts[0].made_by, due, price, code, size))
+
+    orchestrator = Orchestrator(policy=lambda request: "allow")
+    app = framework([order], declare={"order": {"reads": []}}, orchestrator=orchestrator)
+    part = {"madeBy": "a", "parts": [{"madeBy": "b", "parts": []}]}
+    plain = {"due": "2024-02-29", "price": "1.10", "code": "7", "size": [2, "m"]}
+    await app.run([("order", {"part": part, **plain})])
+    assert got == [("b", date(2024, 2, 29), Decimal("1.10"), "7", (2, "m"))]
 
 
 async def test_a_person_is_not_asked_about_a_call_with_an_argument_left_out(framework):
