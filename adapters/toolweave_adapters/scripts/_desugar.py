@@ -130,9 +130,8 @@ class _Desugar(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load) and node.attr in ("__name__", "__class__"):
-            function = helper("name_of") if node.attr == "__name__" else name("type")
-            if node.attr == "__name__" or "type" not in self.bindings:
-                return ast.copy_location(call(function, node.value), node)
+            function = helper("name_of" if node.attr == "__name__" else "class_of")
+            return ast.copy_location(call(function, node.value), node)
         return node
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:

@@ -21,7 +21,7 @@ from ._steps import Question, Reply
 from ._workers import Worker
 
 _VERSION = 1
-_HELPERS_VERSION = 2
+_HELPERS_VERSION = 3
 """An image holds the modules in `_inside`. Raise this when scripts come to need newer ones."""
 _LARGEST_HISTORY = 32_000_000
 

@@ -45,6 +45,11 @@ LAZY = [
     "def f(): return (get(i) for i in [1, 2])\ng = f()\nprint(sum(g), sum(g))",
     "g = (1 / x for x in [1, 0])\nprint(next(g))",
     "import random\ng = (random.randint(1, 1) for _ in 'ab')\nprint(*g)",
+    "import random as r\nrng = r.Random()\ng = (rng.randint(1, 1) for _ in 'ab')\nprint(*g)",
+    "import time as t\ng = (t.time() > 0 for _ in 'ab')\nprint(*g)",
+    "import math, re\ng = (math.sqrt(int(re.match('.+', s).group())) for s in ['4', ''])\n"
+    "print(next(g))",
+    "def f(n): return (x for m in [n] if m for x in [m, *f(m - 1)])\nprint(sum(f(40)))",
     "m, f = map(abs, [-1]), filter(None, [0, 1])\nprint(list(m), list(m), list(f), list(f))",
 ]
 ERRORS = [
@@ -52,6 +57,7 @@ ERRORS = [
     "try:\n  try: check(5)\n  except RuntimeError: print(1)\nexcept ToolError: print(2)",
     "try: check(5)\nexcept ToolError as e: print(type(e).__name__, e.__class__.__name__)",
     "try: check(5)\nexcept Exception as e: print(len(repr(e)), len(f'{e!r}'), [e], e.args)",
+    "type = 'a'\ntry: check(5)\nexcept ToolError as e: print(e.__class__.__name__)",
     "try: None.strip()\nexcept Exception as e: print(e)\ntry: 'a'.get(1)\nexcept: print(2)",
 ]
 REGEXES = [
@@ -85,6 +91,11 @@ DATES = [
 def test_it_prints_what_cpython_prints(run, code):
     outcome = run(code)
     assert (outcome.error, outcome.output) == (None, printed_by_cpython(code))
+
+
+def test_a_generator_may_call_a_tool_through_a_method_of_an_earlier_script(run):
+    run("class Shop:\n  def price(self, n): return get(n)\nshop = Shop()")
+    assert run("prices = (shop.price(n) for n in [1, 2])\nsum(prices)").value == 11
 
 
 def random_pattern(rng, depth=0):
@@ -152,6 +163,8 @@ def test_a_gathered_failure_is_shown_as_a_tool_error(run):
         "rows = [get(1), get(2)]\nfor n, row_ in zip(reversed([3, 4]), rows): print(get(n), row_)",
         "get(1)\npairs = enumerate(n for n in [2, 3, 4])\nfor i, n in pairs: get(n)",
         "ids = (n + 1 for n in range(4))\nfor n in ids: get(n)",
+        "rows = [(n, get(n)) for n in [1, 2]]\nfor n in (n + 2 for n, _ in rows): get(n)",
+        "x = get(1)\npairs = ((n, x) for n in [2, 3, 4])\nfor n, _ in pairs: get(n)",
         "import re\nfor s in '1234': get(int(re.sub('x*', '', s)))",
         "from re import findall\nfor s in '1234': get(int(findall('.', s)[0]))",
         "import re\nre.sub('.', lambda m: str(get(int(m[0]))), '1234')",

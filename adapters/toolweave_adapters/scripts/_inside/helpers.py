@@ -100,6 +100,9 @@ def generate(step: Any, items: Any) -> Any:
     return map(lambda element: element, itertools.chain.from_iterable(map(step, items)))  # noqa: C417
 
 
+class_of = type  # a script may have a variable of that name
+
+
 def name_of(value: Any) -> Any:
     return "ToolError" if value is ToolError else value.__name__
 

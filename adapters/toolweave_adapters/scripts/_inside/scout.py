@@ -450,11 +450,22 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if not known(function) or (type(function) is FUNCTION and function not in helpers.PURE):
         stop()  # it may do anything
+    if function is helpers.generate:
+        return _generate(*args)
     if id(function) in EAGER and not whole(args):
         function = EAGER[id(function)]
     if function in SHALLOW_FUNCTIONS and known(args) and all(map(known, args)):
         return function(*args, **require(kwargs))
     return _builtin(lambda *args, **kwargs: function(*args, **kwargs), None, args, kwargs)
+
+
+def _generate(step: Any, items: Any) -> Any:
+    """`helpers.generate`, run at once so that the known parts of its elements stay known."""
+    parts = [call(step, [item], {}) for item in items] if known(items) else [items]
+    if not all(map(known, parts)):
+        return unknown([items, *parts])
+    found = [element for part in parts for element in part]
+    return iter(found) if whole(found) else found
 
 
 def method(invoke: Any, name: str, changes: bool, target: Any, args: Any, kwargs: Any) -> Any:
