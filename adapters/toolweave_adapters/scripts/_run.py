@@ -11,6 +11,7 @@ import ast
 import hashlib
 import json
 from collections.abc import AsyncIterable, Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -51,6 +52,13 @@ class SessionData:
     last: Outcome | None = None
 
 
+class _Unfinished(Exception):
+    """Raised through the batch, which would else take the script's end for the end of its pause.
+
+    The batch then keeps the approvals for another resume, and erases its secrets when they expire.
+    """
+
+
 class ScriptRun:
     _batch: DrivenBatch
     _host: LiveHost
@@ -78,6 +86,7 @@ class ScriptRun:
         self._value: Any = None
         self._error: Error | None = None
         self._line: int | None = None
+        self._was_stopped = False
         self._repeated: Outcome | None = None
 
     async def run(
@@ -90,7 +99,7 @@ class ScriptRun:
         self._batch = open_batch(self._orchestrator, resume=resume, **options)
         began = False
         try:
-            with self._workers:
+            with suppress(_Unfinished), self._workers:
                 async with self._batch:
                     finished = resume and self._batch.recall("outcome")
                     stored = None if finished else self._take_up()
@@ -190,6 +199,8 @@ class ScriptRun:
             self._remember_state()
         if self._error is not None:
             self._batch.annotate(None, {"error.type": self._error.code})
+        if self._was_stopped and not pausing and self._batch.recall("code"):
+            raise _Unfinished
 
     async def _read(self, code: str | AsyncIterable[str], is_new: bool) -> str:
         def follow(program: Program) -> None:
@@ -304,6 +315,7 @@ class ScriptRun:
         return Stopped("too_large", f"A script may print {self._limits.output:,} characters.")
 
     def _stop(self, stop: Stopped) -> None:
+        self._was_stopped = True
         self._error = _report.error_of_stop(stop, self._host.line)
         self._line = stop.line or self._host.line
 

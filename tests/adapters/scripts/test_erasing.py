@@ -1,11 +1,13 @@
 """A script that paused and has finished leaves no secret that a repeat can do without."""
 
+import json
+
 import anyio
 import pytest
 
 from support.wires import CHAT
 from toolweave import Media, Orchestrator, Sensitive, SQLiteJournal, tool
-from toolweave_adapters.scripts import Session
+from toolweave_adapters.scripts import ScriptLimits, Session
 
 pytestmark = pytest.mark.anyio
 
@@ -135,6 +137,22 @@ async def test_a_resume_that_was_cut_short_can_be_made_again(bank):
     assert (await approve(bank.session(), paused)).error is None
     assert bank.done == [SECRET, "a"]
     assert not bank.holds_secret()
+
+
+async def test_a_resume_that_is_stopped_before_the_approved_call_keeps_the_approval(bank):
+    paused = await bank.session().run(f"len('a' * 10**7)\nsign_in('{SECRET}')")
+    stopped = await approve(Session(bank.orchestrator, limits=ScriptLimits(memory=10**6)), paused)
+    assert (stopped.error.code, bank.done) == ("too_large", [])
+    assert (await bank.session().resume(paused.id, {})).error is None
+    assert bank.done == [SECRET]
+    assert not bank.holds_secret()
+
+
+async def test_a_script_that_a_limit_stopped_is_left_to_be_erased_when_it_expires(bank):
+    paused = await bank.session().run(f"sign_in('{SECRET}')\n'a' * 10**10")
+    assert (await approve(bank.session(), paused)).error.code == "too_large"
+    erasure = json.loads((await bank.journal.load(paused.id))["erasure"])
+    assert erasure["after"] == paused.pending[0].expires
 
 
 @pytest.mark.parametrize("later", ["'welcome'", "r"])
