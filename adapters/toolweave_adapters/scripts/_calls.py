@@ -293,7 +293,7 @@ class Calls:
         """A result from its `details_of` and its value as JSON."""
         result = Result(**details, json=value, value=json.loads(value))
         result.untrusted = tuple(result.untrusted)
-        media = details.get("media", ())
+        media = details["media"]
         result.media = tuple(Media(b64decode(data), kind, name) for data, kind, name in media)
         if details["error"]:
             result.error = Error(**details["error"])

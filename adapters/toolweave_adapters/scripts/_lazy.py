@@ -69,7 +69,7 @@ class MakeLazy(ast.NodeTransformer):
         return ast.copy_location(call(helper("generate"), step, items), node)
 
     def _may_ask(self, nodes: Collection[ast.AST], seen: set[str]) -> bool:
-        """Whether this code may put a question to the host, or reach the generator in hand again."""
+        """Whether this code may put a question to the host, or reach `_generator` again."""
         return any(self._asks(node, seen) for node in walk(*nodes))
 
     def _asks(self, node: ast.AST, seen: set[str]) -> bool:

@@ -2,17 +2,14 @@
 
 A resume and a repeat of a key are the same thing: the script is run again from its first line, from
 the variables that it started with, and the journal answers every question that was asked before.
-The batch remembers "script", the text's digest with its options, and "state", those variables. A
-repeat brings the text, which may hold a password, so that is remembered as "code" only at a pause.
-`_erasing` puts an "outcome" in their place at the end, if they may hold secrets.
+`_remembered` has what is stored for that, and `_erasing` what is left of it at the end.
 """
 
 import ast
 import hashlib
-import json
 from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -35,6 +32,7 @@ from ._limits import ScriptLimits, Stopped
 from ._marks import Marks
 from ._outcome import Outcome
 from ._program import Program
+from ._remembered import Remembered, Start
 from ._scout.scout import Scout, analyse
 from ._state import Script, State, VariablesLost
 from ._steps import NONE, with_tool_errors_named
@@ -61,6 +59,7 @@ class _Unfinished(Exception):
 
 class ScriptRun:
     _batch: DrivenBatch
+    _remembered: Remembered
     _host: LiveHost
 
     def __init__(
@@ -97,18 +96,20 @@ class ScriptRun:
         if resume is None:
             options["references"] = False
         self._batch = open_batch(self._orchestrator, resume=resume, **options)
+        self._remembered = Remembered(self._batch)
         began = False
         try:
             with suppress(_Unfinished), self._workers:
                 async with self._batch:
-                    finished = resume and self._batch.recall("outcome")
-                    stored = None if finished else self._take_up()
+                    finished = resume and self._remembered.outcome()
+                    if earlier := None if finished else self._remembered.start():
+                        self._take_up(earlier)
                     self._make_host(bool(resume or options.get("key")))
                     began = True
                     if finished:
                         self._repeat(Finished.loads(finished, self._host.calls))
                     else:
-                        await self._run_within_batch(code, stored)
+                        await self._run_within_batch(code, earlier)
         except anyio.get_cancelled_exc_class():
             if began:
                 self._stop(Stopped("cancelled", "The script was cancelled."))
@@ -119,16 +120,13 @@ class ScriptRun:
         self._session.last = self._outcome()
         return self._session.last
 
-    def _take_up(self) -> str | None:
-        """If the script has run before, start from what it started from, and return its digest."""
-        if (script := self._batch.recall("script")) is None:
-            return None
-        stored, own = json.loads(script), self._session.state
-        self._options = cast(RunOptions, {**self._options, "only": stored["only"]})
-        self._final_answer = stored["final_answer"]
-        self._marks = Marks(**stored["marks"])
-        if state := self._batch.recall("state"):
-            self._base = State.loads(state).under(self._limits)
+    def _take_up(self, earlier: Start) -> None:
+        """The script has run before, so start from what it started from."""
+        self._options = cast(RunOptions, {**self._options, "only": earlier.only})
+        self._final_answer, self._marks = earlier.final_answer, earlier.marks
+        own = self._session.state
+        if (state := self._remembered.state()) is not None:
+            self._base = state.under(self._limits)
             # A session that has moved on since keeps its own variables.
             self._commits = own.ids == self._base.ids[: len(own.ids)]
             if self._commits:
@@ -136,22 +134,12 @@ class ScriptRun:
                 self._session.marks.add(self._marks)
         elif self._batch.id in own.ids:
             self._base, self._commits = State(), False
-        return cast(str, stored["digest"])
 
-    def _remember_script(self, digest: str) -> None:
+    def _remember_start(self, digest: str) -> None:
         only = self._options.get("only")
-        script = {
-            "digest": digest,
-            "only": only if only is None or isinstance(only, str) else list(only),
-            "final_answer": self._final_answer,
-            "marks": asdict(self._marks),
-            "keyed": self._options.get("key") is not None,
-        }
-        self._batch.remember("script", json.dumps(script))
-
-    def _remember_state(self) -> None:
-        if not self._batch.recall("state"):
-            self._batch.remember("state", self._base.dumps())
+        only = only if only is None or isinstance(only, str) else list(only)
+        keyed = self._options.get("key") is not None
+        self._remembered.keep_start(Start(digest, only, self._final_answer, self._marks, keyed))
 
     def _make_host(self, durable: bool) -> None:
         # Tools that untrusted content withholds keep their names, so that the batch can say why.
@@ -168,18 +156,18 @@ class ScriptRun:
         self._host = LiveHost(calls, scout, functions, self._limits, self._final_answer, has_policy)
 
     async def _run_within_batch(
-        self, code: str | AsyncIterable[str] | None, stored: str | None
+        self, code: str | AsyncIterable[str] | None, earlier: Start | None
     ) -> None:
         calls, timeout = self._host.calls, self._options.get("timeout")
-        text = self._batch.recall("code") or ""
+        text = self._remembered.code() or ""
         try:
             self._workers.start()
             with anyio.move_on_after(timeout) as scope:
-                text = text if code is None else await self._read(code, stored is None)
+                text = text if code is None else await self._read(code, earlier is None)
                 digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-                if stored is None:
-                    self._remember_script(digest)
-                elif stored != digest:
+                if earlier is None:
+                    self._remember_start(digest)
+                elif earlier.digest != digest:
                     raise ValueError("this key was used for another script")
                 await self._execute(text)
             if scope.cancelled_caught or (self._error and scope.deadline <= anyio.current_time()):
@@ -195,11 +183,10 @@ class ScriptRun:
         pausing = await calls.finish()
         calls.save(pausing)
         if pausing:
-            self._batch.remember("code", text)
-            self._remember_state()
+            self._remembered.keep_for_resume(text, self._base)
         if self._error is not None:
             self._batch.annotate(None, {"error.type": self._error.code})
-        if self._was_stopped and not pausing and self._batch.recall("code"):
+        if self._was_stopped and not pausing and self._remembered.code():
             raise _Unfinished
 
     async def _read(self, code: str | AsyncIterable[str], is_new: bool) -> str:
@@ -226,7 +213,7 @@ class ScriptRun:
         if probes:
             await self._workers.run(partial(run_probes, probes), self._monty_limits)
         if self._options.get("key") is not None and base.is_read_by(program):
-            self._remember_state()
+            self._remembered.keep_state(base)
         await anyio.lowlevel.checkpoint()  # a script that is cancelled already makes no call
         self._host.scout.follow(program, base)
         work = partial(self._interpret, program)
@@ -239,24 +226,20 @@ class ScriptRun:
             state = base.after(self._batch.id, script, program, image, failed)
             self._session.state = replace(state, secrets=frozenset(calls.secrets))
         self._conclude(ending, program)
-        if self._batch.recall("code"):
+        if self._remembered.code():
             self._erase_secrets(code, program)
 
     def _erase_secrets(self, code: str, program: Program) -> None:
         """For a script that paused earlier, and has now run to its end."""
-        script, base = json.loads(self._batch.recall("script") or ""), self._base
+        start, base, calls = self._remembered.start(), self._base, self._host.calls
+        assert start is not None
         tools = self._orchestrator.tools.values()
-        if not (script["marks"]["sensitive"] or may_be_given_secrets(code, base, tools)):
+        if not (start.marks.sensitive or may_be_given_secrets(code, base, tools)):
             return
         reads = base.is_read_by(program)
         outdates = base.ids if reads or program.bound & base.names else ()
-        outcome = Finished.dumps(self._own_outcome(), self._host.calls, self._marks, outdates)
-        texts, keyed = {"code": "", "outcome": outcome}, script.get("keyed", True)
-        if not (keyed and reads):
-            texts["state"] = ""
-        if not keyed:  # a short secret could be guessed from the digests in these
-            texts |= dict.fromkeys(["script", *self._host.calls.remembered()], "")
-        self._batch.remember_at_finish(texts)
+        outcome = Finished.dumps(self._own_outcome(), calls, self._marks, outdates)
+        self._remembered.erase(outcome, start.keyed, reads, calls.remembered())
 
     def _repeat(self, finished: Finished) -> None:
         self._repeated = finished.outcome

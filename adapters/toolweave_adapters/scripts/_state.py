@@ -117,7 +117,7 @@ class State:
         if stored["version"] != _VERSION:
             raise ValueError(f"it is stored in version {stored['version']}, and this is {_VERSION}")
         image, history = stored["image"], stored["history"]
-        opens = (stored["monty"], stored.get("helpers")) == (MONTY, _HELPERS_VERSION)
+        opens = (stored["monty"], stored["helpers"]) == (MONTY, _HELPERS_VERSION)
         return cls(
             tuple(stored["ids"]),
             base64.b64decode(image) if image and opens else None,

@@ -21,8 +21,8 @@ from pydantic_monty import ExternalSettledResult
 from ._functions import JsonForm
 
 VALUE = "value"
-FAILED = "RuntimeError"
-"""The kind of a failed call's reply, as journals hold it. The script gets a `ToolError`."""
+FAILED = "ToolError"
+"""The kind of a failed call's reply."""
 TOOL_ERROR = "binascii.Incomplete"
 """Monty's name for the class that `_inside/helpers.py` makes its `ToolError`."""
 SLEEP = "time.sleep"

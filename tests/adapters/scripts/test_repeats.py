@@ -137,8 +137,7 @@ async def test_a_session_from_before_our_helpers_changed_is_rebuilt():
     session = Session(World().orchestrator)
     await session.run("import re\ntry: check(5)\nexcept ToolError: n = re.findall('5', '5')")
     head, state = session.dump().split(b"\n")
-    older = {**json.loads(state), "image": "bm90IG91cnM="}
-    del older["helpers"]
+    older = {**json.loads(state), "image": "bm90IG91cnM=", "helpers": 0}
     session = Session.load(session.orchestrator, head + b"\n" + json.dumps(older).encode())
     assert (await session.run("n + re.findall('a*', 'a')")).value == ["5", "a", ""]
 
