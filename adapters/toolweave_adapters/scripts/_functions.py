@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -34,7 +34,8 @@ _DEEPEST = 190
 _DESCRIBED = re.compile(
     r"(<(map|filter|itertools\.\w+|\w+iterator) object>|dict_(keys|values|items)\(\[.*\]\))\Z"
 )
-_COMMON_TYPES = (str, bytes, int, float, list, tuple, dict, set, date, datetime, timedelta, Decimal)
+_COMMON_TYPES: list[type] = [str, bytes, int, float, list, tuple, dict, set]
+_COMMON_TYPES += [date, datetime, timedelta, Decimal, re.Match, Counter, deque]
 
 
 class Function:

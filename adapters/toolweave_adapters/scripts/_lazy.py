@@ -13,7 +13,6 @@ import json
 import math
 import re
 import statistics
-from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
 from ._functions import BUILTINS, BY_NAME, types_with
@@ -24,7 +23,7 @@ LAZY_BUILTINS = ("zip", "enumerate", "reversed")
 _ITEM = "_tw_next"
 # What a method is called on cannot be told from the text. It may be `random` under another name, or
 # an object of an earlier script. So only the names of methods known to just compute are trusted.
-_COMPUTING = (re, re.Pattern, re.Match, math, statistics, json, itertools, Counter, deque)
+_COMPUTING = (re, re.Pattern, math, statistics, json, itertools)
 _COMPUTING_METHODS = frozenset(method for owner in _COMPUTING for method in dir(owner))
 _CLOCKS = frozenset({"now", "today", "time"})
 _ASKING_NAMES = frozenset({"open", *BY_NAME})

@@ -14,7 +14,7 @@ from ._functions import types_with
 from ._interpret import Failure
 from ._limits import ScriptLimits, Stopped
 from ._program import Program
-from ._steps import FAILED
+from ._steps import FAILED, with_tool_errors_named
 
 _BEFORE_ANY_LINE = ("invalid_script", "cut_off")
 
@@ -28,7 +28,7 @@ def error_of_failure(failure: Failure, calls: Calls, program: Program) -> tuple[
             message = f"{_where(step.line) or where}{step.question.name} failed: {failure.message}"
             advice = _advice(failure, line, program)
             return replace(step.result.error, message=message, suggestion=advice), line
-    message = f"{where}{failure.kind}: {failure.message}".removesuffix(": ")
+    message = f"{where}{failure.kind}: {with_tool_errors_named(failure.message)}".removesuffix(": ")
     advice = _advice(failure, failure.line, program)
     return Error("script_error", message, False, advice), failure.line
 

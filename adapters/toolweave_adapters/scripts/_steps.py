@@ -29,7 +29,7 @@ SLEEP = "time.sleep"
 SEED = "os.urandom"
 CLOCKS = ("time.time", "date.today", "datetime.now")
 OS_FUNCTIONS = frozenset({SLEEP, SEED, *CLOCKS})
-_SHOWN_TOOL_ERROR = re.compile(rf"""{re.escape(TOOL_ERROR)}(?=\(['"]|'>)""")
+_SHOWN_TOOL_ERROR = re.compile(rf"""{re.escape(TOOL_ERROR)}(?=\(['"]|'>|' object)""")
 
 # The batch has its own, usually lower, limit on arguments. This one only bounds our work.
 _LARGEST_ARGUMENTS = 16_000_000
@@ -85,7 +85,7 @@ class Question:
 
 
 def with_tool_errors_named(text: str) -> str:
-    """Output, in which Monty has shown a `ToolError` inside a list or a dict by its own name."""
+    """Output or an error's message, in which Monty has shown a `ToolError` by its own name."""
     return _SHOWN_TOOL_ERROR.sub("ToolError", text)
 
 

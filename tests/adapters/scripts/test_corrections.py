@@ -130,6 +130,8 @@ for pattern, text, flags in {cases}:
     [
         ("try: 'a'.translate({})\nexcept Exception: pass", "lacks that method"),
         ("def f():\n  try: 'a'.translate({})\n  except: pass\ntry: f()\nexcept: pass", "lacks"),
+        ("import re\ntry: re.match('a', 'a').lastindex\nexcept Exception: pass", "lacks"),
+        ("try: check(5)\nexcept ToolError as e: e.code", "'ToolError' object has no attribute"),
         ("try: m = map(get, [1]); list(m)\nexcept Exception: pass", "cannot call a tool here"),
         ("ids = [1]\ng = (get(i) for i in ids)\nids.append(2)\nsum(g)", "changes 'ids'"),
         ("get(map(abs, [1]))", "Put list() around <map object>"),
