@@ -326,7 +326,7 @@ class Attempt:
             self._hold = 0
         if self.grant is not None:
             self.grant.end(self.began is not None, may_yet_land)
-        if self.nested and (retry_in is not None or call.live or call.nested):
+        if self.nested and (retry_in is not None or call.live or call.nested or self.stopped):
             run.superseded(call, list(self.nested))
         if not call.live:
             run.attempted(call, error, retry_in)

@@ -11,7 +11,7 @@ from .._base.text import shorten
 from . import nested, storing
 from .attempt import Attempt
 from .call_state import CallState
-from .lifetime import LINEAGE
+from .lifetime import LINEAGE, WITHDRAWN
 from .state import RunState
 
 
@@ -46,6 +46,14 @@ class Resumption(Attempt):
             elif self.stopped is None:  # the loop is shutting down
                 run.fail(None)
         self._conclude(self.stopped)
+
+    def _conclude(self, error: Error | None, retry_in: float | None = None) -> None:
+        run, call = self.run, self.call
+        if self.stopped is not None and call.outcome is None:
+            # A batch that has a key, or was resumed, may be stopped only to be taken up again.
+            stays = run.keyed and self.stopped is not WITHDRAWN
+            self.nested = None if stays else dict.fromkeys(self._batch_ids, ())
+        super()._conclude(error, retry_in)
 
     async def _resume(self, batch_id: str) -> RunState:
         run = self.run

@@ -239,7 +239,10 @@ class Run(RunState):
     def superseded(self, call: CallState, batch_ids: list[str]) -> None:
         # With a key of its own, the next attempt has the very same batch.
         if unwanted := [one for one in batch_ids if one not in (call.nested or ())]:
-            self.in_background(partial(nested.withdraw, self, unwanted))
+            self.in_background(partial(self._withdraw, unwanted))
+
+    async def _withdraw(self, batch_ids: list[str]) -> None:
+        await self.unless_hurried(partial(nested.withdraw, self, batch_ids))
 
     def attempted(self, call: CallState, error: Error | None, retry_in: float | None) -> None:
         if error is FOLLOWING and call.share is not None:

@@ -91,7 +91,7 @@ class RunState(Lifetime):
         raise NotImplementedError
 
     def superseded(self, call: CallState, batch_ids: list[str]) -> None:
-        """An attempt that left these batches paused is not the one that answers its call."""
+        """An attempt that left these batches paused was stopped, or does not answer its call."""
         raise NotImplementedError
 
     def note_wait(self, call: CallState, cause: str | None) -> None:

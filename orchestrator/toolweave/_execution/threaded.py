@@ -10,6 +10,7 @@ from .._loop.threads import ThreadCall
 from .._tools.finishing import PLAIN
 from .call_state import CallState
 from .grant import Grant
+from .lifetime import LINEAGE
 from .state import RunState
 
 
@@ -45,12 +46,16 @@ def _lender(grant: Grant, pinned: object) -> ThreadCall | None:
 
 def leave_thread(run: RunState, call: CallState, grant: Grant) -> None:
     """Stop waiting for the thread. If it still runs, the call keeps its place until it ends."""
-    if grant.thread is not None and grant.thread.leave(partial(_ended, run, call, grant)):
-        call.threads += 1
+    if (thread := grant.thread) is not None:
+        call.threads += thread.leave(partial(_ended, run, call, grant, LINEAGE.get()[0]()))
 
 
-def _ended(run: RunState, call: CallState, grant: Grant) -> None:
-    """Runs in the abandoned thread, because the batch and even its loop may be gone."""
+def _ended(run: RunState, call: CallState, grant: Grant, _attempt: object) -> None:
+    """Runs in the abandoned thread, because the batch and even its loop may be gone.
+
+    `_attempt` is only kept alive. A batch that the thread starts refers to it weakly, and without
+    it would wait for its own tool's keys and slots, and not know that it is untrusted.
+    """
 
     def tell_batch() -> None:
         call.threads -= 1

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import json
+import queue
+import threading
 import weakref
 
 import anyio
@@ -137,6 +139,61 @@ async def test_only_the_attempt_that_answers_leaves_a_request():
     paused = await orchestrator.run(calls("agent"))
     assert [one.key for one in await orchestrator.pending()] == list(approving(paused))
     assert (paused[0].attempts, len(paused.pending)) == (2, 1)
+
+
+@pytest.mark.parametrize("position", [None, 1], ids=["the batch", "the call"])
+@pytest.mark.parametrize("during", ["the tool", "the approver"])
+@virtual
+async def test_a_cancelled_sub_agent_leaves_no_request(during, position):
+    office = Office()
+
+    async def agent() -> None:
+        await office.inner.run(calls(("refund", {"cents": 5})))
+        await anyio.sleep(9 if during == "the tool" else 0)
+
+    async def never(request):
+        await anyio.sleep_forever()
+
+    outer = Orchestrator([tool(agent, reads=[])], approve=never)
+    async with outer.start(calls("agent")) as batch:
+        await anyio.sleep(1)
+        assert len(await office.inner.pending()) == 1
+        batch.cancel(position)
+    assert (codes(batch.results), await office.inner.pending()) == (["cancelled"], [])
+
+
+@virtual
+async def test_a_cancelled_resume_keeps_the_requests_of_a_sub_agent():
+    async def agent() -> None:
+        await orchestrator.run(calls("pay", "pay"))
+
+    orchestrator = Orchestrator([sleeper("pay", writes="k"), tool(agent, reads=[])])
+    paused = await orchestrator.run(calls("agent"))
+    first, second = approving(paused)
+    async with orchestrator.start_resume(paused.id, {first: True}) as batch:
+        await anyio.sleep(0.5)
+        batch.cancel()
+    assert second in [one.key for one in await orchestrator.pending()]
+
+
+@pytest.mark.anyio
+async def test_a_thread_that_outlives_its_batch_is_still_the_parent_of_what_it_runs():
+    began, go_on, answers = threading.Event(), threading.Event(), queue.Queue()
+
+    def agent() -> None:
+        began.set()
+        go_on.wait()
+        answers.put(codes(orchestrator.run_sync(calls(("look", {"seconds": 0}), "send"))))
+
+    tools = [sleeper("look", reads="k"), sleeper("send", writes="mail", confirm=False)]
+    orchestrator = Orchestrator([*tools, tool(agent, uses="k", reads=[])], concurrency=1)
+    async with orchestrator.start(calls("agent"), untrusted=True) as batch:
+        await anyio.to_thread.run_sync(began.wait)
+        batch.cancel()
+    del batch
+    gc.collect()
+    go_on.set()
+    assert await anyio.to_thread.run_sync(answers.get) == ["ok", "needs_approval"]
 
 
 @virtual
