@@ -61,7 +61,10 @@ class AgentLoop:
         self._stream, self._on_event, self._withhold = stream, on_event, withhold
         self._own_tools = self._format.own_tools(request)
         # A toolset has a type in place of a name, and its calls say which toolset they are of.
-        self._own_names = {str(field(tool, "type")) for tool in self._own_tools}
+        # Gemini's SDK also takes a Python function.
+        self._own_names = {
+            str(field(tool, "type") or field(tool, "__name__")) for tool in self._own_tools
+        }
         self._own_names.update(
             str(one["name"]) for one in objects_in(self._own_tools) if "name" in one
         )

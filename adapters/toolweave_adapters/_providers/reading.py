@@ -94,10 +94,12 @@ class EventReader:
             raise ValueError(f"No event in the stream is one that {name} reads.")
 
     def _collect(self) -> None:
-        assembler = self._assembler
+        assembler, cut_off = self._assembler, self.draft.cut_off
         while assembler.retracted:
             self._calls.retract(assembler.retracted.pop())
         for written in assembler.take():
+            if cut_off and cut_off in self._settings.format.declined:
+                written.refusal = not_run(cut_off)
             self._calls.extend([written])
             if self._calls.scripts == [written.position] == [1]:  # it may have come in one piece
                 self.script.call = self.script.call or written

@@ -146,6 +146,9 @@ def ending(wire, reason, only=None):
         (CHAT, "content_filter", 0),
         (RESPONSES, "content_filter", 0),
         (GEMINI, "SAFETY", 0),
+        (GEMINI, "RECITATION", 0),
+        (GEMINI, "MODEL_ARMOR", 0),
+        (GEMINI, "MAX_TOKENS", 1),
         (BEDROCK, "guardrail_intervened", 0),
     ],
     ids=str,
@@ -293,6 +296,23 @@ async def test_a_call_of_the_applications_own_tool_is_left_to_it(stream):
     assert [(call["id"], call["input"]) for call in run.unanswered] == [("b", {"command": "ls"})]
     assert run.unanswered[0] in run.messages[-2]["content"]
     assert [result.value for result in run.turns[0].results] == ["noon", "noon"]
+
+
+async def test_a_function_given_to_geminis_sdk_is_the_applications_own_tool():
+    def weather(city: str) -> str: ...
+
+    model = says([("w", "weather", {"city": "Oslo"})])
+    run, _ = await talk(GEMINI, Shop().orchestrator, model, config={"tools": [weather]})
+    assert run.stop == "needs_answer" and not run.turns[0].results
+    assert run.unanswered[0]["functionCall"]["args"] == {"city": "Oslo"}
+
+
+async def test_a_block_that_boto3_does_not_know_is_not_sent_back():
+    def edit(response, _):
+        response["output"]["message"]["content"].insert(0, {"newKind": {}})
+
+    run, _ = await talk(BEDROCK, Shop().orchestrator, says(NOTE), edit=edit)
+    assert (run.stop, run.text) == ("answered", "Done.")
 
 
 async def test_commentary_is_not_part_of_the_answer():

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from pydantic import TypeAdapter
 
 from support.shop import Shop
 from support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, VERTEX, every
@@ -163,6 +164,21 @@ async def test_responses_items_survive_a_plain_model_dump():
         assert turn.messages[0] == item and turn.messages[1]["caller"] == caller
 
 
+async def test_responses_items_go_back_with_the_nulls_that_an_input_needs_and_no_others():
+    from openai.types.responses import ResponseOutputItem
+
+    text = {"type": "output_text", "text": "Hi", "annotations": []}
+    items = [
+        {"type": "code_interpreter_call", "container_id": "c", "code": "1", "outputs": None},
+        {"type": "web_search_call", "action": {"type": "search", "query": "q"}},
+        {"type": "message", "role": "assistant", "content": [text]},
+    ]
+    items = [item | {"id": "i", "status": "completed"} for item in items]
+    models = TypeAdapter(list[ResponseOutputItem]).validate_python(items)
+    for source in (models, [one.model_dump() for one in models]):
+        assert (await RESPONSES.adapter(Shop().orchestrator).run(source)).messages == items
+
+
 @pytest.mark.parametrize("missing", ["added", "done", "output_item"])
 async def test_a_responses_stream_without_some_item_events(missing):
     events = [
@@ -237,6 +253,13 @@ async def test_gemini_in_each_spelling_that_its_sdk_dumps():
         ran, turn, _ = await play(GEMINI, source)
         assert len(ran) == 2 and Content.model_validate(turn.messages[0]) == content
     assert detect(response.to_json_dict()) is GEMINI.adapter
+
+
+async def test_a_read_that_streams_in_with_a_filters_verdict_does_not_run():
+    event = GEMINI.whole([ORDER])
+    event["candidates"][0]["finishReason"] = "SAFETY"
+    ran, turn, (call,) = await play(GEMINI, [event])
+    assert (ran, turn.cut_off, call.answer["error"]) == ([], "SAFETY", "cancelled")
 
 
 async def test_a_blocked_prompt_is_a_turn_that_was_cut_off():

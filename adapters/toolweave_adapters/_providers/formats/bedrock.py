@@ -59,7 +59,8 @@ def _part(block: Block) -> WrittenCall | Block:
 
 
 def _blank(block: Block) -> bool:
-    return "text" in block and not str(block["text"]).strip()
+    """Blank text, or the stub that boto3 leaves of a kind of block that is newer than it is."""
+    return not str(block["text"]).strip() if "text" in block else "SDK_UNKNOWN_MEMBER" in block
 
 
 class _Assembler(Assembler):

@@ -223,7 +223,11 @@ class GenerateContentFormat(Format):
     media = _MEDIA
     calls_arrive_whole = True
     parses_results = True
-    declined = ("SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII")
+    declined = (
+        *("SAFETY", "PROHIBITED_CONTENT", "RECITATION", "BLOCKLIST", "SPII", "LANGUAGE"),
+        *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
+        *("ESCALATION", "MODEL_ARMOR", "PUP_LIMITED_DISABLED"),
+    )
     malformed = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", _NO_CANDIDATES)
 
     def define(

@@ -11,9 +11,9 @@ from toolweave import Media
 from ..._common.definitions import Schema
 from ..assembler import Assembler, ProviderError, StreamedCall, StreamSettings, text_of
 from ..draft import FREE_TEXT, INCOMPLETE, Draft, WrittenCall
-from ..format import Answer, Format, sdk_call, without
+from ..format import Answer, Format, sdk_call
 from ..media import IMAGES, Attached, MediaLimits
-from ..sdk_values import Block, count, field, plain, without_nulls
+from ..sdk_values import Block, count, field, plain
 from ..strict import OPENAI
 from ..turn import Usage
 from . import openai_shared
@@ -22,6 +22,11 @@ _CALLS = ("function_call", "custom_tool_call")
 # Built-in tools that the application runs, unless the same output holds their results.
 _APPLICATION_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+# A plain `model_dump()` fills absent fields with None, which the API refuses, except for these.
+_NEEDED_IF_NULL = frozenset({"code", "outputs", "result"})
+_OUTPUT_ONLY = frozenset({"created_by", "parsed", "parsed_arguments"})
+# Fields that hold the API's own objects. In others, such as a tool's schema, a null is data.
+_PARTS = ("content", "action", "results", "output")
 _AUDIO = ("audio/wav", "audio/mpeg", "audio/mp4", "audio/webm", "audio/ogg")
 _MEDIA = MediaLimits(
     kinds={
@@ -35,14 +40,25 @@ _MEDIA = MediaLimits(
 )
 
 
+def _as_input(source: Any) -> Block:
+    """A copy of an item, or of a part of one, with only the fields that an input may have."""
+    block = {
+        key: value
+        for key, value in plain(source).items()
+        if (value is not None or key in _NEEDED_IF_NULL) and key not in _OUTPUT_ONLY
+    }
+    for key in () if block.get("type") == "function_call" else _PARTS:
+        if isinstance(inner := block.get(key), list):
+            block[key] = [one if isinstance(one, str) else _as_input(one) for one in inner]
+        elif isinstance(inner, dict):
+            block[key] = _as_input(inner)
+    return block
+
+
 def _item(source: Any) -> Block:
-    item = without_nulls(plain(source))
+    item = _as_input(source)
     if "async_" in item:  # what a plain `model_dump()` makes of it
         item["async"] = item.pop("async_")
-    for name in ("parsed_arguments", "created_by"):  # an output has them, and an input may not
-        item.pop(name, None)
-    if item["type"] == "message" and isinstance(content := item.get("content"), list):
-        item["content"] = [without(plain(part), "parsed") for part in content]  # an SDK adds it
     if item["type"] in ("tool_use", "message_start"):
         raise TypeError("it is in Anthropic's format")
     return item
