@@ -135,6 +135,9 @@ def gather_items(whole: Result, items: Sequence[Result]) -> Result:
     whole.started = min((item.started for item in items), default=whole.started)
     notes = [f"Item {index}: {item.note}" for index, item in enumerate(items) if item.note]
     whole.note = " ".join(notes) or None
+    if notes:  # a sub-agent's may quote outside content
+        marks = (name for one in (whole, *items) for name in one.untrusted)
+        whole.untrusted = tuple(dict.fromkeys(marks))
     if whole.ok:
         whole.value = [item.value for item in items]
         whole.json = f"[{','.join(item.json for item in items)}]"

@@ -133,6 +133,21 @@ async def test_the_note_does_not_hold_a_sensitive_value():
 
 
 @virtual
+async def test_an_each_call_is_untrusted_if_the_note_of_an_item_is():
+    async def agent(n: int) -> None:
+        await orchestrator.run(calls("fetch"))
+
+    async def numbers() -> list[int]:
+        return [1]
+
+    fetch = sleeper("fetch", reads=[], confirm=True, untrusted=True)
+    orchestrator = Orchestrator([fetch, tool(agent, reads=[]), tool(numbers, reads=[])])
+    paused = await orchestrator.run(calls("numbers", ("agent", {"n": "{{call:1[each]}}"})))
+    _, result = await orchestrator.resume(paused.id, approving(paused))
+    assert result.note.endswith('It gave "k"') and result.untrusted == ("fetch",)
+
+
+@virtual
 async def test_only_the_attempt_that_answers_leaves_a_request():
     retried = {"writes": "case", "confirm": False, "idempotent": True}
     orchestrator = with_agent(sleeper("pay", writes="k"), agent_options=retried)
