@@ -40,27 +40,22 @@ _MEDIA = MediaLimits(
 )
 
 
-def _as_input(source: Any) -> Block:
+def _item(source: Any) -> Block:
     """A copy of an item, or of a part of one, with only the fields that an input may have."""
-    block = {
+    item = {
         key: value
         for key, value in plain(source).items()
         if (value is not None or key in _NEEDED_IF_NULL) and key not in _OUTPUT_ONLY
     }
-    for key in () if block.get("type") == "function_call" else _PARTS:
-        if isinstance(inner := block.get(key), list):
-            block[key] = [one if isinstance(one, str) else _as_input(one) for one in inner]
-        elif isinstance(inner, dict):
-            block[key] = _as_input(inner)
-    return block
-
-
-def _item(source: Any) -> Block:
-    item = _as_input(source)
     if "async_" in item:  # what a plain `model_dump()` makes of it
         item["async"] = item.pop("async_")
-    if item["type"] in ("tool_use", "message_start"):
+    if (kind := item.get("type")) in ("tool_use", "message_start"):
         raise TypeError("it is in Anthropic's format")
+    for key in () if kind == "function_call" else _PARTS:
+        if isinstance(inner := item.get(key), list):
+            item[key] = [one if isinstance(one, str) else _item(one) for one in inner]
+        elif isinstance(inner, dict):
+            item[key] = _item(inner)
     return item
 
 
