@@ -32,7 +32,7 @@ def track(run: RunState, job: Job, since: float, parent: Step | None = None) -> 
 
 def enter(run: RunState, call: CallState) -> None:
     """Put a new call into the scheduler, and admit it if it waits for no value."""
-    if run.engine.config.has_secrets:
+    if run.info.has_secrets:
         run.info.secrets.learn(call.job)
     run.scheduler.add(call.step)
     if call.result is not None:  # its driver has the answer already
@@ -66,7 +66,7 @@ def bind(run: RunState, call: CallState) -> None:
         run.scheduler.expand(step, [item.step for item in call.items])
     for one in [call] if call.items is None else call.items:
         one.name = call.name
-        if run.engine.config.has_secrets:
+        if run.info.has_secrets:
             run.info.secrets.learn(one.job)
         admit(run, one)
 

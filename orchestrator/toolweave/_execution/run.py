@@ -49,7 +49,7 @@ class Run(RunState):
             self.scheduler.left = []
 
     def add(self, calls: Sequence[Call]) -> None:
-        if self.engine.config.has_secrets and not self.calls:
+        if self.info.has_secrets and not self.calls:
             self.writer.postpone_audit()
         self.track(self.planner.add(calls), self.now() - self.began)
         self.pump()

@@ -62,9 +62,11 @@ class RunState(Lifetime):
     def __init__(self, engine: Engine, options: RunOptions, batch_id: str | None = None) -> None:
         Lifetime.__init__(self, engine, options, batch_id)
         self.policy, self.approve = engine.policy, engine.approve
-        if self.lineage and (parent := self.lineage[0]()) and "untrusted" not in options:
-            # A sub-agent's task may have been dictated by what its parent read.
-            options["untrusted"] = parent.run.planner.distrusted or bool(parent.call.job.taint)
+        if self.lineage and (parent := self.lineage[0]()):
+            # A sub-agent's task may hold its parent's secrets, or be dictated by what that read.
+            self.info.share_secrets(parent.run.info)
+            distrusted = parent.run.planner.distrusted or bool(parent.call.job.taint)
+            options.setdefault("untrusted", distrusted)
         self.planner = Planner(engine.config, options)
         self.scheduler = Scheduler(engine.config.names_files)
         self.needs_only_keys = engine.coordinator is None and not (

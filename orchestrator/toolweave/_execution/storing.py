@@ -81,6 +81,9 @@ async def reopen(run: RunState, decisions: Decisions) -> None:
             )
         if driver and stored.pause.get("expired"):
             raise LookupError(f"batch '{batch_id}' has expired, and its secrets have been erased")
+        if stored.erasure:
+            run.info.has_secrets = True
+            run.info.secrets.learn_values(stored.pause.get("secrets", []))
         if run.nested_decisions and not stored.nesting():
             raise ValueError("a decision is on a call of another batch")
         asked = {

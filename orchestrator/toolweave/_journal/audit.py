@@ -106,9 +106,9 @@ class Auditor:
                 log.info(**{name: fields[name] for name in _LOGGED})
         except Exception:  # the application's processors must not cost a write its record or result
             logging.getLogger("toolweave").error("the audit log failed; the journal has the record")
-        if job.arguments is None or batch.config.has_secrets or job.concealed:
+        if job.arguments is None or batch.has_secrets or job.concealed:
             secrets = batch.secrets
-            written = _dump(secrets.written(job, batch.config.has_secrets))
+            written = _dump(secrets.written(job, batch.has_secrets))
             resolved = _dump(secrets.resolved(job))
             if outcome is _SUCCEEDED and (job.holds_secret or secrets.may_be_in(value)):
                 value = _dump(secrets.value(job, value))

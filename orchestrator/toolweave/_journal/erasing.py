@@ -29,18 +29,20 @@ def erase_finished(
     return (entries | {ERASURE: ""}) if stored.erasure else entries
 
 
-def erasure_entry(
-    batch: BatchInfo, pause: dict[str, Any], calls: Sequence[CallRecord], expires: float
-) -> str | None:
-    """The entry `erasure`, unless the batch holds no secret."""
+def holds_secrets(batch: BatchInfo, pause: dict[str, Any], calls: Sequence[CallRecord]) -> bool:
+    """Whether the paused batch may have something to erase."""
     secrets = batch.secrets
     # A driver's own entries may hold a secret for a call that it has yet to submit.
-    if not (
-        pause.get("driver")
-        or secrets.spellings
-        or any(call.job.holds_secret or secrets.written(call.job, True) == MASK for call in calls)
-    ):
-        return None
+    return bool(pause.get("driver") or secrets.spellings) or any(
+        call.job.holds_secret or secrets.written(call.job, True) == MASK for call in calls
+    )
+
+
+def erasure_entry(
+    batch: BatchInfo, pause: dict[str, Any], calls: Sequence[CallRecord], expires: float
+) -> str:
+    """The entry `erasure`."""
+    secrets = batch.secrets
     entries = _without_arguments(secrets, pause | {"expired": True}, calls)
     if not pause.get("keyed", True):  # the repeat of a key is owed its results, whenever it comes
         for whole in calls:
@@ -59,7 +61,7 @@ def erase_expired(stored: StoredBatch) -> dict[str, str]:
 def _without_arguments(
     secrets: Secrets, pause: dict[str, Any], calls: Sequence[CallRecord]
 ) -> dict[str, str]:
-    pause = pause | {"erased": True}
+    pause = pause | {"erased": True, "secrets": []}
     if not pause.get("driver"):
         pause["calls"] = [
             [call.job.call.id, call.job.name, json.dumps(secrets.written(call.job, True))]

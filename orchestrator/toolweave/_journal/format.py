@@ -3,7 +3,7 @@
 | Name | Holds |
 |---|---|
 | `batch` | The format's version, whose batch it is, and a fingerprint of its calls |
-| `pause` | Once it has paused: its calls, options, prompt and attachment |
+| `pause` | Once it has paused: its calls, their secrets, its options, prompt and attachment |
 | `call:3` | In an open batch, whose calls come one by one, the fingerprint of call 3 |
 | `intent:3` | Call 3 is about to start. Empty if it then did not |
 | `result:3` | Its result. An `[each]` item is `3.0`, `3.1` and so on |

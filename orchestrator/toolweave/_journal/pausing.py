@@ -20,7 +20,7 @@ def request_entry(batch: BatchInfo, call: CallRecord, expires: float) -> str:
         "position": job.position,
         "call": [job.call.id, job.name],
         "shown": shown_arguments(job),
-        "masked": batch.secrets.masked(job) if batch.config.has_secrets else None,
+        "masked": batch.secrets.masked(job) if batch.has_secrets else None,
         "read_only": not job.writes,
         "untrusted": job.taint,
     }
@@ -47,13 +47,16 @@ class Ending(NamedTuple):
     driver: str | None
 
 
-def pause_of(ending: Ending, options: RunOptions, prompt: Any) -> dict[str, Any]:
+def pause_of(batch: BatchInfo, ending: Ending, options: RunOptions, prompt: Any) -> dict[str, Any]:
     """What the entry `pause` holds."""
     calls, driver = ending.calls, ending.driver
+    given = [call.job.given for call in calls]
     only, attachment = options.get("only"), options.get("attachment")
     return {
         "calls": [] if driver else stored_calls([as_submitted(call.job) for call in calls]),
         "starts": [] if driver else ending.starts,
+        # Some may be known only to the batch around it, without which it can be resumed.
+        "secrets": batch.secrets.found_in(given) if batch.has_secrets and not driver else [],
         "prompt": prompt,
         "attachment": attachment() if attachment else None,
         "options": {

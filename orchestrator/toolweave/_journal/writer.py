@@ -19,7 +19,7 @@ from .._base.options import RunOptions
 from .._base.requests import Decision
 from .._planning.records import BatchInfo, CallRecord
 from .audit import INTENT, REQUEST, Auditor, event_of
-from .erasing import ERASURE, erase_finished, erasure_entry
+from .erasing import ERASURE, erase_finished, erasure_entry, holds_secrets
 from .format import VERSION, as_submitted, fingerprint, stored_calls, write_decision, write_result
 from .memory import record_taker
 from .pausing import Ending, pause_of, request_entry
@@ -61,7 +61,7 @@ class JournalWriter:
         self._remembered: dict[str, str] = {}
         self._take_record = record_taker(journal)
         self.saves = self._take_record is None
-        if self.saves and batch.config.has_secrets:
+        if self.saves and batch.has_secrets:
             UPKEEP.search(journal)
 
     async def lock(self) -> None:
@@ -264,7 +264,7 @@ class JournalWriter:
             if stored.erasure:
                 self._plan_erasure(stored.pause, ending, stored.erasure["after"])
             return None
-        if self._batch.config.has_secrets and not stored.pause.get("erased"):
+        if self._batch.has_secrets and not stored.pause.get("erased"):
             self._entries |= erase_finished(self._batch, stored, ending.calls)
         if self._at_finish is not None:
             self._entries |= {f"driver:{name}": text for name, text in self._at_finish.items()}
@@ -274,17 +274,18 @@ class JournalWriter:
         return 0.0
 
     def _plan_erasure(self, pause: dict[str, Any], ending: Ending, expires: float) -> None:
-        if entry := erasure_entry(self._batch, pause, ending.calls, expires):
-            self._entries[ERASURE] = entry
+        if self.stored.erasure or holds_secrets(self._batch, pause, ending.calls):
+            self._entries[ERASURE] = erasure_entry(self._batch, pause, ending.calls, expires)
             self._erase_at = expires
 
     def _pause(self, ending: Ending, expires: float) -> None:
         pause, calls, driver = self.stored.pause, ending.calls, ending.driver
         # A resumed run has no `attachment` of its own. A repeat of an open batch may have grown.
         if not pause or (driver is None and len(calls) > len(pause["calls"])):
-            pause = pause_of(ending, self._options, self._batch.secrets.scrub(self._auditor.prompt))
+            prompt = self._batch.secrets.scrub(self._auditor.prompt)
+            pause = pause_of(self._batch, ending, self._options, prompt)
             self._entries["pause"] = json.dumps(pause)
-        if self._batch.config.has_secrets and len(calls) >= len(pause["calls"]):
+        if self._batch.has_secrets and len(calls) >= len(pause["calls"]):
             self._plan_erasure(pause, ending, expires)
         if self.locked:
             return

@@ -77,7 +77,7 @@ async def apply_policy(policy: Policy, batch: BatchInfo, call: CallRecord) -> Er
 def request_for(batch: BatchInfo, call: CallRecord, expires: float | None = None) -> Request:
     """The call as the application's hooks see it. With `expires`, it is one that is paused."""
     job = call.job
-    masked = batch.secrets.masked(job) if batch.config.has_secrets else None
+    masked = batch.secrets.masked(job) if batch.has_secrets else None
     return Request(
         job.position,
         job.call.id,

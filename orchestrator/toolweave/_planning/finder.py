@@ -19,6 +19,9 @@ class _Group:
 class Finder:
     """A growing set of texts to look for.
 
+    A sub-agent in another thread may add to it at any time. So loops go over copies, and a text is
+    in `texts` only once it can be found.
+
     Attributes:
         texts: All of them.
     """
@@ -30,15 +33,15 @@ class Finder:
     def add(self, text: str) -> None:
         """Look for this too from now on."""
         if text and text not in self.texts:
-            self.texts.add(text)
             size = min(1 << len(text).bit_length() - 1, _LONGEST_HEAD)
             group = self._groups.setdefault(size, _Group())
             group.texts.append(text)
             group.lengths.setdefault(text[:size], set()).add(len(text))
+            self.texts.add(text)
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each occurrence starts and stops, in no order."""
-        for size, group in self._groups.items():
+        for size, group in self._groups.copy().items():
             for start, stop in self._occurrences(text, size, group) if size <= len(text) else ():
                 # Hiding every "7" in a text would leave nothing to read.
                 if not (
@@ -55,7 +58,7 @@ class Finder:
         if len(group.texts) * (100 + len(text)) > len(positions) * (100 + size):
             lengths = group.lengths
             for at in [at for at in positions if text[at : at + size] in lengths]:
-                for length in lengths[text[at : at + size]]:
+                for length in [*lengths[text[at : at + size]]]:
                     if text[at : at + length] in self.texts:
                         yield at, min(at + length, len(text))
             return

@@ -24,9 +24,10 @@ class BatchInfo:
     Attributes:
         id: Names the batch in the journal, in logs and in traces.
         trace_id: Its trace as 32 hex digits, if it has one.
+        has_secrets: Its tools take or return secrets, or it may have been handed another batch's.
     """
 
-    __slots__ = ("_secrets", "caller", "config", "deps", "id", "trace_id")
+    __slots__ = ("_secrets", "caller", "config", "deps", "has_secrets", "id", "trace_id")
 
     def __init__(self, id: str, config: Config, caller: Any, deps: Any) -> None:
         self.id = id
@@ -34,6 +35,7 @@ class BatchInfo:
         self.caller = caller
         self.deps = deps
         self.trace_id: str | None = None
+        self.has_secrets = config.has_secrets
         self._secrets: Secrets | None = None
 
     @property
@@ -42,6 +44,11 @@ class BatchInfo:
         if self._secrets is None:
             self._secrets = Secrets()
         return self._secrets
+
+    def share_secrets(self, outer: "BatchInfo") -> None:
+        """Mask what the batch masks whose tool has started this one, and have it do likewise."""
+        if outer.has_secrets:
+            self._secrets, self.has_secrets = outer.secrets, True
 
     def describe(self, error: BaseException) -> str:
         """An exception from the application's code as text fit for the model and for records."""

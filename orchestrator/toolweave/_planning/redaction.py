@@ -40,6 +40,10 @@ class Secrets:
             for name, value in (job.arguments or {}).items():
                 if job.given_as(name) or name in job.tool.secrets:
                     _hide({name: revealed(value)}, job.tool.secrets, found)
+        self.learn_values(found)
+
+    def learn_values(self, found: list[Any]) -> None:
+        """Take note of every spelling of the texts and numbers in these JSON values."""
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
@@ -73,11 +77,16 @@ class Secrets:
             end = max(end, stop)
         return "".join(parts) + value[end:]
 
+    def found_in(self, value: Any) -> list[str]:
+        """The secrets that stand in a JSON value."""
+        texts = map(str, leaves(value))
+        return sorted({one[start:stop] for one in texts for start, stop in self._finder.spans(one)})
+
     def may_be_in(self, json_text: str) -> bool:
         """False if `scrub` would change nothing in this value, which saves parsing it."""
         if len(self._spellings) > _SEARCHED_FOR or "\\u" in json_text:
             return bool(self._spellings)
-        escaped = (json.dumps(one, ensure_ascii=False)[1:-1] for one in self._spellings)
+        escaped = (json.dumps(one, ensure_ascii=False)[1:-1] for one in [*self._spellings])
         return any(one in json_text for one in escaped)
 
     def written(self, job: Job, any_secrets: bool) -> Any:

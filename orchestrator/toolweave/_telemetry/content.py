@@ -17,7 +17,7 @@ def attributes(batch: BatchInfo, call: CallRecord, arguments: Any) -> dict[str, 
     if arguments is None:
         arguments = secrets.resolved(job)
     if arguments is None:
-        arguments = secrets.written(job, batch.config.has_secrets)
+        arguments = secrets.written(job, batch.has_secrets)
     values = {"gen_ai.tool.call.arguments": secrets.scrub(arguments)}
     if call.result is not None and call.result.ok:
         values["gen_ai.tool.call.result"] = secrets.value(job, call.result.json)

@@ -157,7 +157,7 @@ class Spans(Observer):
         try:
             traced, edges = self._calls[call.job], self._links.into(call)
             # A secret may show only in a later call, and a driver may yet add to its attributes.
-            if (self._records_content and self._batch.config.has_secrets) or (
+            if (self._records_content and self._batch.has_secrets) or (
                 call.attributes and "toolweave.early" in call.attributes
             ):
                 traced.edges = edges
