@@ -18,7 +18,7 @@ Every node keeps the line that it had in the model's text.
 """
 
 import ast
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import TypeGuard
 
@@ -35,8 +35,11 @@ _CONSUMING_METHODS = {"join", "extend", "update"}
 _REPLACED_MODULES = {"asyncio": HELPERS, "re": REGEX}
 
 
-def desugar(tree: ast.Module) -> ast.Module:
+def desugar(tree: ast.Module, shadowed: Iterable[str]) -> ast.Module:
+    """`shadowed` are the names of builtins that earlier scripts have defined for themselves."""
     rewriter = _Desugar(tree)
+    for one in shadowed:
+        rewriter.bindings.setdefault(one, []).append(ast.Pass())
     rewriter.visit(tree)
     if tree.body and isinstance(last := tree.body[-1], ast.Expr):
         rewriter.hand_over(last.value)

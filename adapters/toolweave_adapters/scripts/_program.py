@@ -41,6 +41,9 @@ NOWHERE = Site(None)
 class Program:
     """All the work on the text is done here at once, so that a thread can do it for a long one.
 
+    Args:
+        shadowed: `State.shadowed` of the variables that it starts with.
+
     Attributes:
         tree: The script after `desugar`, with the model's line numbers.
         text: What Monty runs.
@@ -52,9 +55,9 @@ class Program:
         gathered: The calls whose results go to `gather` or into a task, even through variables.
     """
 
-    def __init__(self, code: str) -> None:
+    def __init__(self, code: str, shadowed: Iterable[str] = ()) -> None:
         try:
-            self.tree = desugar(parse(code))
+            self.tree = desugar(parse(code), shadowed)
             self.text = f"{BEGIN}()\n{ast.unparse(self.tree)}"
             generated = parse(self.text)
         except SyntaxError as error:

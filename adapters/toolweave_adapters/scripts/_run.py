@@ -222,7 +222,7 @@ class ScriptRun:
             raise Paused
         if image is not None:
             steps = [(s.question.checksum, s.deferred, *(s.reply or NONE)) for s in calls.steps]
-            script, failed = Script(code, steps), ending.failure is not None
+            script, failed = Script(code, steps, base.shadowed), ending.failure is not None
             state = base.after(self._batch.id, script, program, image, failed)
             self._session.state = replace(state, secrets=frozenset(calls.secrets))
         self._conclude(ending, program)
@@ -251,7 +251,7 @@ class ScriptRun:
 
     def _prepare(self, code: str) -> tuple[Program, dict[str, int]]:
         """The program, and what is left to ask Monty before it runs."""
-        program = Program(code)
+        program = Program(code, self._base.shadowed)
         defined = self._base.names | PREDEFINED | ({FINAL_ANSWER} if self._final_answer else set())
         check_names(program, self._functions, defined)
         check_classes(program)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from pydantic_monty import __version__ as MONTY
 
-from ._functions import BY_NAME
+from ._functions import BUILTINS, BY_NAME
 from ._interpret import PRELUDE, Rest, interpret
 from ._limits import ScriptLimits, Stopped
 from ._program import Program, Site
@@ -32,6 +32,7 @@ Recorded = tuple[int, bool, str, str]
 class Script(NamedTuple):
     code: str
     steps: list[Recorded]
+    shadowed: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,11 @@ class State:
     definitions: Mapping[str, str] = field(default_factory=dict)
     methods: frozenset[str] = frozenset()
     secrets: frozenset[str] = frozenset()
+
+    @property
+    def shadowed(self) -> list[str]:
+        """The builtins whose names those scripts gave to functions of their own."""
+        return [name for name in self.definitions if name in BUILTINS]
 
     def is_touched_by(self, program: Program) -> bool:
         return bool(program.bound) or self.is_read_by(program)
@@ -96,7 +102,7 @@ class State:
             raise _lost()
         await worker.set_up(PRELUDE + "".join(f"\nimport {one}" for one in modules))
         for script in self.history:
-            program = Program(script.code)
+            program = Program(script.code, script.shadowed)
             await worker.import_modules(program.modules)
             await interpret(worker, program, _Replay(script))
 

@@ -1,6 +1,17 @@
 import pytest
 
-from toolweave_adapters.scripts import _workers
+from support.script_world import World
+from toolweave_adapters.scripts import Session, _workers
+
+
+@pytest.fixture
+def world():
+    return World(lambda name, key: 0)
+
+
+@pytest.fixture
+def run(world):
+    return Session(world.orchestrator).run_sync
 
 
 @pytest.fixture

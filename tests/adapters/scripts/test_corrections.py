@@ -10,17 +10,7 @@ import pytest
 from support.script_world import World
 from support.virtual_time import virtual
 from toolweave import Orchestrator, ToolError, tool
-from toolweave_adapters.scripts import ScriptLimits, Session
-
-
-@pytest.fixture
-def world():
-    return World(lambda name, key: 0)
-
-
-@pytest.fixture
-def run(world):
-    return Session(world.orchestrator).run_sync
+from toolweave_adapters.scripts import ScriptLimits, Session, _state
 
 
 def printed_by_cpython(code):
@@ -150,6 +140,16 @@ def test_a_tool_and_the_model_are_given_the_items_of_an_iterator():
     run = Session(Orchestrator([tool(lambda rows: rows, name="echo", read_only=True)])).run_sync
     outcome = run("pairs = zip('a', [1])\n[echo(pairs), echo({'n': (n for n in [2])}), zip([3])]")
     assert outcome.value == [[["a", 1]], {"n": [2]}, [[3]]]
+
+
+def test_an_earlier_scripts_function_with_a_builtins_name_is_the_one_called(world, monkeypatch):
+    session = Session(world.orchestrator)
+    session.run_sync("def zip(city): return city[0]\ndef filter(rows, n): return rows[:n]")
+    code = "code = zip('Oslo')\nfound = f'{code}{list(filter(rows, 1))}'\nfound"
+    assert session.run_sync(f"rows = [1, 2]\n{code}").value == "O[1]"
+    stored = session.dump()
+    monkeypatch.setattr(_state, "MONTY", "a later one")  # so the variables are made anew
+    assert Session.load(world.orchestrator, stored).run_sync("found").value == "O[1]"
 
 
 def test_a_gathered_failure_is_shown_as_a_tool_error(run):

@@ -14,16 +14,6 @@ from toolweave_adapters.scripts import Session
 from toolweave_adapters.scripts._pool import Pool
 
 
-@pytest.fixture
-def world():
-    return World(lambda name, key: 0)
-
-
-@pytest.fixture
-def run(world):
-    return Session(world.orchestrator).run_sync
-
-
 def test_output_value_and_results_in_program_order(run):
     outcome = run("print(get(1), row(key=2))\nput(1, 9)\n{'n': get(1), 'pair': (1, {2})}")
     assert outcome.output == "4 {'n': 6, 'ids': [2, 3]}\n"
