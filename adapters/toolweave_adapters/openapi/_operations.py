@@ -79,6 +79,9 @@ class Operations:
     Args:
         supplied: The location and name of each parameter that the client sends by itself, with
             headers in lower case. The model neither sees nor replaces them.
+
+    Attributes:
+        key_names: The names, in lower case, under which the security schemes send a key.
     """
 
     def __init__(self, spec: Node, supplied: Collection[tuple[str, str]]) -> None:
@@ -86,10 +89,12 @@ class Operations:
         self._requests = Schemas(spec, replies=False)
         self._replies = Schemas(spec, replies=True)
         self._hidden = {*supplied, *(("header", name) for name in _RESERVED_HEADERS)}
+        self.key_names: set[str] = set()
         for scheme in ((spec.get("components") or {}).get("securitySchemes") or {}).values():
             with suppress(ValueError):  # in another document
                 if (scheme := resolved(scheme, spec)).get("type") == "apiKey":
                     self._hidden.add(_identity(scheme))
+                    self.key_names.add(str(scheme.get("name")).lower())
 
     def read(self, method: str, path: str, item: Node, operation: Node) -> Operation:
         """`operation` is the entry for `method` in `item`, the entry for `path`."""

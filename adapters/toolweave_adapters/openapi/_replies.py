@@ -2,15 +2,17 @@
 
 import json
 import re
-from contextlib import aclosing, closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from toolweave import Media, ToolError
-from toolweave.lowlevel import MASK, as_tool_error
+from toolweave.lowlevel import MASK, as_tool_error, mask
 
 from ._operations import is_json
-from ._requests import is_below
+from ._requests import add_cookies, cookies_of, is_below
 
 if TYPE_CHECKING:
     import httpx
@@ -23,30 +25,37 @@ _TEXT = re.compile(r"text/|$|.*[/+-](xml|yaml|ndjson|jsonl|javascript|urlencoded
 _CREDENTIAL = re.compile("auth|key|token|secret|password|session", re.IGNORECASE)
 
 
-def send(client: "httpx.Client", request: "httpx.Request", max_size: int) -> Any:
-    """The value of the reply to `request`."""
-    exchange = _Exchange(client.base_url, request, max_size)
+def send(
+    client: "httpx.Client", request: "httpx.Request", max_size: int, key_names: Collection[str]
+) -> Any:
+    """The value of the reply to `request`. `key_names` name credentials, in lower case."""
+    exchange = _Exchange(client, request, max_size, key_names)
     while True:
-        with closing(client.send(exchange.request, stream=True, follow_redirects=False)) as reply:
-            if not exchange.follows(reply):
-                for chunk in reply.iter_bytes():
-                    if not exchange.takes(reply, chunk):
-                        break
-                return exchange.value(reply)
+        with exchange.reporting_errors():
+            reply = client.send(exchange.request, stream=True, follow_redirects=False)
+            with closing(reply):
+                if not exchange.follows(reply):
+                    for chunk in reply.iter_bytes():
+                        if not exchange.takes(reply, chunk):
+                            break
+                    return exchange.value(reply)
 
 
-async def send_async(client: "httpx.AsyncClient", request: "httpx.Request", max_size: int) -> Any:
+async def send_async(
+    client: "httpx.AsyncClient", request: "httpx.Request", max_size: int, key_names: Collection[str]
+) -> Any:
     """`send`, on an async client."""
-    exchange = _Exchange(client.base_url, request, max_size)
+    exchange = _Exchange(client, request, max_size, key_names)
     while True:
-        reply = await client.send(exchange.request, stream=True, follow_redirects=False)
-        chunks: Any = reply.aiter_bytes()
-        async with aclosing(reply), aclosing(chunks):
-            if not exchange.follows(reply):
-                async for chunk in chunks:
-                    if not exchange.takes(reply, chunk):
-                        break
-                return exchange.value(reply)
+        with exchange.reporting_errors():
+            reply = await client.send(exchange.request, stream=True, follow_redirects=False)
+            chunks: Any = reply.aiter_bytes()
+            async with aclosing(reply), aclosing(chunks):
+                if not exchange.follows(reply):
+                    async for chunk in chunks:
+                        if not exchange.takes(reply, chunk):
+                            break
+                    return exchange.value(reply)
 
 
 @dataclass
@@ -59,14 +68,34 @@ class _StatusError(Exception):
 class _Exchange:
     """One call's request, its redirects and its reply. It does no I/O, so both clients share it."""
 
-    def __init__(self, base: "httpx.URL", request: "httpx.Request", max_size: int) -> None:
+    def __init__(
+        self,
+        client: "httpx.Client | httpx.AsyncClient",
+        request: "httpx.Request",
+        max_size: int,
+        key_names: Collection[str],
+    ) -> None:
         self.request = request
-        self._base = base
+        self._base = client.base_url
+        self._key_names = key_names
+        # A redirect keeps only the cookies in the client's jar.
+        in_jar = set(client.cookies)
+        self._cookies = {n: value for n, value in cookies_of(request).items() if n not in in_jar}
         self._max_size = max_size
         self._writes = request.method not in READS
         self._accepted = False  # by a 303, which only says where the outcome can be read
         self._redirects = 0
         self._body = bytearray()
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """After a 303, the client's errors are about the GET, and say nothing of the write."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ToolError) or not self._accepted:
+                raise
+            raise self._failure(mask(as_tool_error(error).message)) from error
 
     def follows(self, reply: "httpx.Response") -> bool:
         """Whether the reply is a redirect to follow. `request` is then the next one."""
@@ -81,6 +110,7 @@ class _Exchange:
         elif following.method != self.request.method and reply.status_code != 303:
             cause = "where it would be repeated as a GET"
         else:
+            add_cookies(following, self._cookies)
             self.request = following
             return True
         # The query may hold a signature, with which anyone could fetch what is there.
@@ -124,12 +154,13 @@ class _Exchange:
         return self._body.decode(reply.encoding or "utf-8", "replace")
 
     def _without_credentials(self, text: str) -> str:
-        """Servers quote a key that they refuse."""
+        """Servers quote a key that they refuse, or the whole address."""
         sent = (*self.request.headers.items(), *self.request.url.params.multi_items())
-        for name, value in sent:
+        keys = [key for n, key in sent if _CREDENTIAL.search(n) or n.lower() in self._key_names]
+        for value in (*keys, *cookies_of(self.request).values()):
             secret = value.rpartition(" ")[2]  # without "Bearer"
-            if len(secret) >= 8 and _CREDENTIAL.search(name):
-                text = text.replace(secret, MASK)
+            if len(secret) >= 8:
+                text = text.replace(secret, MASK).replace(quote(secret, safe=""), MASK)
         return text
 
     def _failure(self, message: str, *, code: str = "tool_error", **facts: Any) -> ToolError:

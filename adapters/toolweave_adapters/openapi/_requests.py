@@ -17,6 +17,8 @@ from ._styles import as_pairs, as_string, as_text
 if TYPE_CHECKING:
     import httpx
 
+_IN_COOKIE = "!#$&'()*+/:<=>?@[]^`{|}"  # RFC 6265's punctuation, less `%`
+
 
 def segments(path: str) -> list[str]:
     """A path as the most lenient server reads it: decoded first, and with `\\` for `/`."""
@@ -128,15 +130,28 @@ def build_request(
     path = _fill_path(operation, variables, routes)
     url = base.copy_with(raw_path=base.raw_path + path.lstrip("/").encode())
     content = _content(operation.body, arguments, headers) if operation.body else {}
-    request = client.build_request(
-        operation.method, url, headers=headers, cookies=dict(pairs["cookie"]) or None, **content
-    )
+    request = client.build_request(operation.method, url, headers=headers, **content)
+    # Many servers do not decode a cookie, so only what it cannot hold stays encoded.
+    cookies = {name: quote(unquote(text), safe=_IN_COOKIE) for name, text in pairs["cookie"]}
+    add_cookies(request, cookies)
     # Added afterwards, because httpx would encode the styles' delimiters.
     fixed = quote(operation.path.partition("#")[0].partition("?")[2], safe="=&%")
     if query := "&".join(filter(None, [fixed, *map("=".join, pairs["query"])])):
         own = request.url.query
         request.url = request.url.copy_with(query=own + b"&" * bool(own) + query.encode())
     return request
+
+
+def cookies_of(request: "httpx.Request") -> dict[str, str]:
+    pairs = (pair.strip().partition("=") for pair in request.headers.get("cookie", "").split(";"))
+    return {name: value for name, _, value in pairs if name}
+
+
+def add_cookies(request: "httpx.Request", cookies: Mapping[str, str]) -> None:
+    """Those that the request has already are the client's, and stay as they are."""
+    own = cookies_of(request)
+    if added := [f"{name}={value}" for name, value in cookies.items() if name not in own]:
+        request.headers["Cookie"] = "; ".join([*request.headers.get_list("cookie"), *added])
 
 
 def _fill_path(operation: Operation, variables: Mapping[str, str], routes: Routes) -> str:

@@ -135,7 +135,7 @@ def load_tools(
     tools = []
     for name, operation in read.items():
         with _leaving_out_if_malformed(entries[name]):
-            call = _function(client, routes, operation, max_reply_size)
+            call = _function(client, routes, operation, max_reply_size, operations.key_names)
             defaults = _defaults(prefix + name, entries[name], operation, key)
             tools.append(_make_tool(call, defaults, declared[name], key))
     return tools
@@ -211,14 +211,15 @@ def _check_server(entry: _Entry, spec: Node, base_url: str) -> None:
 
 
 def _function(
-    client: Any, routes: Routes, operation: Operation, max_size: int
+    client: Any, routes: Routes, operation: Operation, max_size: int, key_names: Collection[str]
 ) -> Callable[..., Any]:
     def call(**arguments: Any) -> Any:
-        return send(client, build_request(client, routes, operation, arguments), max_size)
+        request = build_request(client, routes, operation, arguments)
+        return send(client, request, max_size, key_names)
 
     async def call_async(**arguments: Any) -> Any:
         request = build_request(client, routes, operation, arguments)
-        return await send_async(client, request, max_size)
+        return await send_async(client, request, max_size, key_names)
 
     # Not by class, so that the clients of httpx's forks work too.
     return call_async if inspect.iscoroutinefunction(client.send) else call

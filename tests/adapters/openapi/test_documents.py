@@ -91,7 +91,36 @@ def test_parameters_are_shared_overridden_and_told_apart(api):
     sent = api.request(spec, id="7", id_header="h", page=5, where={"a": "b"}, session="s; admin=1")
     assert (sent.url.path, sent.headers["id"]) == ("/v1/x/7", "h")
     assert dict(sent.url.params) == {"v": "2", "page": "5", "where": '{"a":"b"}'}
-    assert sent.headers["cookie"] == "session=s%3B%20admin%3D1"
+    assert sent.headers["cookie"] == "session=s%3B%20admin=1"
+
+
+def test_a_cookie_keeps_its_value_beside_the_clients_and_through_a_redirect():
+    def serve(request):
+        if request.url.path == "/x":
+            return httpx.Response(307, headers={"location": "/y", "set-cookie": "seen=2"})
+        return httpx.Response(200, json=sorted(request.headers["cookie"].split("; ")))
+
+    spec = document({"parameters": [{"name": "who", "in": "cookie", "schema": TEXT}]})
+    for own in ({"cookies": {"id": "7"}}, {"headers": {"Cookie": "id=7"}}):
+        client = httpx.Client(base_url="http://a.test", transport=httpx.MockTransport(serve), **own)
+        assert load_tools(spec, client)[0](who="a+b@c/=") == ["id=7", "seen=2", "who=a+b@c/="]
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, httpx.AsyncClient])
+def test_a_write_that_a_303_accepted_is_not_repeated_when_its_outcome_is_out_of_reach(kind):
+    sent = []
+
+    def serve(request):
+        sent.append(request.method)
+        if request.method == "GET":
+            raise httpx.ConnectError("refused")
+        return httpx.Response(303, headers={"location": "/x/1"})
+
+    api = Api()
+    api.client = kind(base_url="http://api.test", transport=httpx.MockTransport(serve))
+    error = api.call(document({}, "put")).error
+    assert (sent, error.retryable) == (["PUT", "GET"], False)
+    assert error.message.startswith("The request succeeded")
 
 
 def test_credentials_are_the_clients_alone(api):
@@ -106,6 +135,14 @@ def test_credentials_are_the_clients_alone(api):
     api.reply = httpx.Response(401, text="password: too short; s3cret-s3cret, 0123456789")
     message = api.call(spec).error.message
     assert message == "HTTP 401 Unauthorized: password: too short; **********, **********"
+
+
+def test_credentials_are_masked_in_cookies_in_a_quoted_address_and_under_any_name(api):
+    api.client.params = {"appid": "s3cret/s3cret==", "version": "2024-01-01"}
+    api.client.cookies = {"sid": "0123456789"}
+    spec = document({}, securitySchemes={"key": {"type": "apiKey", "in": "query", "name": "appid"}})
+    api.reply = httpx.Response(401, text="0123456789 s3cret%2Fs3cret%3D%3D 2024-01-01")
+    assert api.call(spec).error.message == "HTTP 401 Unauthorized: ********** ********** 2024-01-01"
 
 
 def test_schemas_of_3_0_mean_what_their_authors_meant(api):
