@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters, types
 from mcp.shared.exceptions import MCPError
 
 from support.mcp_helpers import batch, body
-from toolweave import Limit, Media, Orchestrator, Sensitive, tool
+from toolweave import Call, Limit, Media, Orchestrator, Sensitive, tool
 from toolweave_adapters.mcp import create_server
 
 pytestmark = pytest.mark.anyio
@@ -318,3 +318,20 @@ def test_the_server_runs_on_trio(mode):
         return log
 
     assert anyio.run(main, backend="trio") == ["a"]
+
+
+async def test_each_request_of_a_sub_agent_has_a_box_of_its_own(mode):
+    inner = Shop()
+
+    @tool(confirm=False)
+    async def delegate() -> None:
+        await Orchestrator([inner.refund]).run([Call("", "refund", {"id": id}) for id in "ab"])
+
+    async def tick_the_last(context, params):
+        *others, last = params.requested_schema["properties"]
+        content = dict.fromkeys(others, False) | {last: True}
+        return types.ElicitResult(action="accept", content=content)
+
+    async with hosting(mode, tick_the_last, [delegate]) as (host, _):
+        await host.call_tool("delegate")
+    assert inner.log == ["b"]
