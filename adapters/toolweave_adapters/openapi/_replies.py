@@ -158,9 +158,9 @@ class _Exchange:
         sent = (*self.request.headers.items(), *self.request.url.params.multi_items())
         keys = [key for n, key in sent if _CREDENTIAL.search(n) or n.lower() in self._key_names]
         for value in (*keys, *cookies_of(self.request).values()):
-            secret = value.rpartition(" ")[2]  # without "Bearer"
-            if len(secret) >= 8:
-                text = text.replace(secret, MASK).replace(quote(secret, safe=""), MASK)
+            for secret in (value, value.rpartition(" ")[2]):  # also without "Bearer"
+                if len(secret) >= 8:
+                    text = text.replace(secret, MASK).replace(quote(secret, safe=""), MASK)
         return text
 
     def _failure(self, message: str, *, code: str = "tool_error", **facts: Any) -> ToolError:

@@ -355,3 +355,10 @@ def test_components_that_all_lead_to_each_other_are_not_copied_into_every_tool(a
     assert len(load_tools(ring(30), api.client, only=["post_0"])[0].schema["$defs"]) == 30
     negated = ring(30, other={"not": ref("C0")})
     assert len(load_tools(negated, api.client)[0].schema["$defs"]) == 30
+
+
+def test_a_secret_of_several_words_in_a_header_is_masked_whole(api):
+    spec = document({"parameters": [{"name": "X-Password", "in": "header", "schema": TEXT}]})
+    api.reply = httpx.Response(401, text="not correct horse batteries")
+    error = api.call(spec, **{"X-Password": "correct horse batteries"}).error
+    assert error.message == "HTTP 401 Unauthorized: not **********"
