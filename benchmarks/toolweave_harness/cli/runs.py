@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -150,9 +150,12 @@ class ScriptRun(Run):
 async def reopen(orchestrator: Orchestrator, id: str, options: ResumeOptions) -> Run:
     """The paused turn or script, with no decision made yet."""
     run: Run
+    pause: Mapping[str, Any] = {}
     try:
-        if not (pause := await read_pause(orchestrator, id)):
-            raise LookupError
+        with suppress(LookupError):  # it has not the form of an id
+            pause = await read_pause(orchestrator, id)
+        if not pause:
+            raise LookupError(f"the journal has no paused batch '{id}'")
         if pause.get("driver") == RUN_SCRIPT and pause["attachment"] is None:
             run = ScriptRun(orchestrator, options)
         else:
@@ -160,8 +163,8 @@ async def reopen(orchestrator: Orchestrator, id: str, options: ResumeOptions) ->
             adapter = next(one for one in FORMATS.values() if one.__name__ == name)
             run = TurnRun(adapter(orchestrator), options)
         await run.resume(id, {})
-    except LookupError:
-        raise InputError(f"the journal has no paused batch '{id}'") from None
+    except LookupError as error:
+        raise InputError(str(error)) from None
     except PermissionError as error:
         raise InputError(f"{error}; give the same --caller") from None
     except TimeoutError:

@@ -267,3 +267,17 @@ def test_a_program_that_a_tool_starts_does_not_spoil_the_json(process, folder, w
     (folder / "turn.json").write_text('[{"name": "spawn"}]')
     done = process(*words, "turn.json", "--tools", "desk")
     assert json.loads(done.stdout) and "noise from a program" in done.stderr
+
+
+def test_a_pause_that_cannot_be_resumed_says_why(process, folder):
+    (folder / "boss.py").write_text(
+        "from desk import send\n"
+        "from toolweave import Call, Orchestrator, tool\n"
+        "@tool(confirm=False)\n"
+        "async def delegate() -> None:\n"
+        "    await Orchestrator([send]).run([Call('', 'send', {'text': 'x'})])\n"
+        "tools = [delegate]\n"
+    )
+    paused = process("run", "-", "--tools", "boss:tools", "--journal", "j", turn=[call("delegate")])
+    done = process(*shlex.split(paused.stderr.rpartition("To decide: toolweave")[2]))
+    assert done.returncode == 2 and "give both one journal" in done.stderr
