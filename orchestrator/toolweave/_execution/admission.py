@@ -38,7 +38,9 @@ def enter(run: RunState, call: CallState) -> None:
     if call.result is not None:  # its driver has the answer already
         run.scheduler.answer(call.step, call.result.error)
     elif run.aborted is not None or call.job.position in run.withdrawn:
-        if not (run.keyed and replay.answer_from_journal(run, call)):
+        # The stored value of a tool that left batches paused is not yet its call's answer.
+        stands = run.keyed and not run.writer.stored.nested(call.place)
+        if not (stands and replay.answer_from_journal(run, call)):
             run.scheduler.answer(call.step, run.aborted or WITHDRAWN)
     elif not call.job.sources:
         admit(run, call)

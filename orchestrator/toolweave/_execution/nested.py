@@ -73,13 +73,26 @@ def forget(run: RunState, batch_ids: Iterable[str]) -> None:
 
 async def withdraw(run: RunState, batch_ids: Sequence[str]) -> None:
     """Take batches off the list of those that wait. Nobody wants their calls any more."""
-    for batch_id in batch_ids:
+    left = [(run.engine, batch_id) for batch_id in batch_ids]
+    while left:
+        outer, batch_id = left.pop()
+        engine = inner_of(outer, batch_id).engine
         try:
             # As expired, and not as finished, since its secrets have yet to be erased.
-            await inner_of(run.engine, batch_id).engine.journal.save(batch_id, {}, (), time.time())
+            await engine.journal.save(batch_id, {}, (), time.time())
+            stored = StoredBatch(await engine.journal.load(batch_id))
+            left += [(engine, one) for call in stored.nesting() for one in call["batches"]]
         except Exception as error:
             run.info.complain("journal_failed", error)
-    forget(run, batch_ids)
+        outer.shared.paused_inside.pop(batch_id, None)
+
+
+def is_abandoned(run: RunState) -> bool:
+    """Whether the batch outlived an attempt that was stopped, as one in a thread does."""
+    parent = next(iter(ancestors(run)), None)
+    if parent is None or not parent.over or parent.stopped is None or run.driver is not None:
+        return False
+    return run.info.id not in (parent.call.nested or ())  # with a key, a hedge has the same batch
 
 
 def pause(run: RunState, call: CallState, result: Result) -> None:

@@ -122,8 +122,8 @@ async def _lock(run: RunState) -> None:
 
 async def save_end(run: RunState) -> None:
     """Save what is left, pause the batch if it has pending requests, and give up its lock."""
-    if run.pending and (run.withdrawn or run.aborted is CANCELLED):
-        await _withdraw_cancelled(run, run.pending)
+    if run.withdrawn or (run.pending and run.aborted is CANCELLED):
+        await _withdraw_cancelled(run, run.pending or ())
     writer, pending = run.writer, run.pending
     paused_until = max((request.expires or 0 for request in pending or ()), default=None)
     cut_short = run.aborted is not None
@@ -135,7 +135,8 @@ async def save_end(run: RunState) -> None:
             await run.unless_hurried(writer.unlock)
     if saved is False:
         await run.unless_hurried(writer.save_records)
-    if pending and saved is None and not run.keyed:  # the pause may yet be stored, unwanted
+    # A save that was cut off may yet store the pause.
+    if pending and ((saved is None and not run.keyed) or nested.is_abandoned(run)):
         await run.unless_hurried(partial(nested.withdraw, run, [run.info.id]))
     if pending and not saved:
         run.pending = None
@@ -148,14 +149,20 @@ async def _withdraw_cancelled(run: RunState, pending: Sequence[Request]) -> None
     """What the application has cancelled is not to be approved later."""
     # A batch with a key or a driver may be cancelled only to be taken up again.
     wholly = run.aborted is CANCELLED and not run.keyed and run.driver is None
+    error = CANCELLED if wholly else WITHDRAWN
     inner: list[str] = []
     for step, call in run.states.items():
-        cancelled = wholly or (step.cause or step).position in run.withdrawn
-        if cancelled and step.provisional and call.result is not None:
-            call.result.error = error = CANCELLED if wholly else WITHDRAWN
+        if call.result is None or not (wholly or (step.cause or step).position in run.withdrawn):
+            continue
+        if step.provisional:
+            call.result.error = error
             run.scheduler.withdraw(step, error)
-            inner += call.nested or ()
             if call.items is None:
                 run.writer.note_result(call, call.result, False)
+        batch_ids = call.nested or run.writer.stored.nested(call.place)
+        if batch_ids and call.result.error is error:
+            inner += batch_ids
+            # In place of its tool's value, with which a later run would resume those batches.
+            run.writer.note_nested(call, call.result, [])
     run.pending = [one for one in pending if not wholly and one.position not in run.withdrawn]
     await run.unless_hurried(partial(nested.withdraw, run, inner))

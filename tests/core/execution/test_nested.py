@@ -191,6 +191,71 @@ async def test_a_cancelled_resume_keeps_the_requests_of_a_sub_agent():
     assert second in [one.key for one in await orchestrator.pending()]
 
 
+@virtual
+async def test_a_cancelled_sub_agent_leaves_no_request_of_its_own_sub_agent():
+    office = Office()
+
+    async def agent() -> None:
+        await office.outer.run(calls("delegate"))
+        await anyio.sleep(9)
+
+    async with Orchestrator([tool(agent, reads=[])]).start(calls("agent")) as batch:
+        await anyio.sleep(1)
+        assert len(await office.inner.pending()) == 1
+        batch.cancel()
+    assert await office.inner.pending() == []
+
+
+@pytest.mark.parametrize("when", ["paused", "paused, with a key", "about to resume", "resuming"])
+@virtual
+async def test_the_requests_of_a_cancelled_call_cannot_be_approved_with_those_of_others(when):
+    async def agent() -> None:
+        await orchestrator.run(calls("pay", "pay"))
+
+    tools = [tool(agent, reads=[]), sleeper("pay", writes="bank"), sleeper("mail", writes="mail")]
+    orchestrator = Orchestrator([*tools, sleeper("look", reads=[])], journal=MemoryJournal())
+    written = calls("agent", "mail", "look")
+    if when.startswith("paused"):
+        started = orchestrator.start(written, key="k" if "key" in when else None)
+    else:
+        paused = await orchestrator.run(written)
+        started = orchestrator.start_resume(paused.id, {paused.pending[0].key: True})
+    async with started as batch:
+        if when != "about to resume":
+            await anyio.sleep(0.5)
+        batch.cancel(1)
+    assert [one.name for one in await orchestrator.pending()] == ["mail"]
+    assert codes(await orchestrator.resume(batch.id, {2: True})) == ["cancelled", "ok", "ok"]
+
+
+@virtual
+async def test_a_resume_that_has_no_time_does_not_take_a_paused_sub_agent_for_done():
+    orchestrator = with_agent(sleeper("pay", writes="k"))
+    paused = await orchestrator.run(calls("agent"))
+    assert codes(await orchestrator.resume(paused.id, {}, timeout=0)) == ["timeout"]
+    assert [one.batch_id for one in await orchestrator.pending()] == [paused.id]
+    (result,) = await orchestrator.resume(paused.id, approving(paused))
+    assert result.ok and "call of pay was answered" in result.note
+
+
+@pytest.mark.anyio
+async def test_a_thread_that_pauses_after_its_call_was_cancelled_leaves_no_request():
+    began, go_on, answers = threading.Event(), threading.Event(), queue.Queue()
+
+    def agent() -> None:
+        began.set()
+        go_on.wait()
+        answers.put(codes(orchestrator.run_sync(calls("pay"))))
+
+    orchestrator = Orchestrator([sleeper("pay", writes="k"), tool(agent, reads=[])])
+    async with orchestrator.start(calls("agent")) as batch:
+        await anyio.to_thread.run_sync(began.wait)
+        batch.cancel()
+    go_on.set()
+    assert await anyio.to_thread.run_sync(answers.get) == ["needs_approval"]
+    assert await orchestrator.pending() == []
+
+
 @pytest.mark.anyio
 async def test_a_thread_that_outlives_its_batch_is_still_the_parent_of_what_it_runs():
     began, go_on, answers = threading.Event(), threading.Event(), queue.Queue()
