@@ -47,16 +47,13 @@ class Ending(NamedTuple):
     driver: str | None
 
 
-def pause_of(batch: BatchInfo, ending: Ending, options: RunOptions, prompt: Any) -> dict[str, Any]:
+def pause_of(ending: Ending, options: RunOptions, prompt: Any) -> dict[str, Any]:
     """What the entry `pause` holds."""
     calls, driver = ending.calls, ending.driver
-    given = [call.job.given for call in calls]
     only, attachment = options.get("only"), options.get("attachment")
     return {
         "calls": [] if driver else stored_calls([as_submitted(call.job) for call in calls]),
         "starts": [] if driver else ending.starts,
-        # Some may be known only to the batch around it, without which it can be resumed.
-        "secrets": batch.secrets.found_in(given) if batch.has_secrets and not driver else [],
         "prompt": prompt,
         "attachment": attachment() if attachment else None,
         "options": {

@@ -283,7 +283,12 @@ class JournalWriter:
         # A resumed run has no `attachment` of its own. A repeat of an open batch may have grown.
         if not pause or (driver is None and len(calls) > len(pause["calls"])):
             prompt = self._batch.secrets.scrub(self._auditor.prompt)
-            pause = pause_of(self._batch, ending, self._options, prompt)
+            pause = pause_of(ending, self._options, prompt)
+            if self._batch.has_secrets:
+                # Some may be known only to the batch around it, without which it can be resumed.
+                held = [[call.job.given, call.result and call.result.json] for call in calls]
+                held.append([pause["attachment"], *self._remembered.values()])
+                pause["secrets"] = self._batch.secrets.found_in(held)
             self._entries["pause"] = json.dumps(pause)
         if self._batch.has_secrets and len(calls) >= len(pause["calls"]):
             self._plan_erasure(pause, ending, expires)

@@ -25,6 +25,7 @@ class Secrets:
     def __init__(self) -> None:
         self._finder = Finder()
         self._spellings = self._finder.texts
+        self._spelled: dict[str, str] = {}  # the secret that each spelling stands for
 
     @property
     def spellings(self) -> Collection[str]:
@@ -48,8 +49,10 @@ class Secrets:
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
                 quoted = repr(text), ascii(text), repr(text.encode())[1:], json.dumps(text)
-                self.add([one[1:-1] for one in (*quoted, json.dumps(text, ensure_ascii=False))])
-                self.add((text, quote(text), quote(text, safe=""), quote_plus(text)))
+                forms = [one[1:-1] for one in (*quoted, json.dumps(text, ensure_ascii=False))]
+                forms += text, quote(text), quote(text, safe=""), quote_plus(text)
+                self._spelled |= dict.fromkeys(forms, text)
+                self.add(forms)
 
     def add(self, spellings: Collection[str]) -> None:
         """Take note of secrets that were learnt elsewhere."""
@@ -78,9 +81,10 @@ class Secrets:
         return "".join(parts) + value[end:]
 
     def found_in(self, value: Any) -> list[str]:
-        """The secrets that stand in a JSON value."""
+        """The secrets that stand in a JSON value, however they are spelled there."""
         texts = map(str, leaves(value))
-        return sorted({one[start:stop] for one in texts for start, stop in self._finder.spans(one)})
+        found = {one[start:stop] for one in texts for start, stop in self._finder.spans(one)}
+        return sorted({self._spelled.get(one, one) for one in found})
 
     def may_be_in(self, json_text: str) -> bool:
         """False if `scrub` would change nothing in this value, which saves parsing it."""

@@ -1,10 +1,13 @@
 """A secret that a tool hands to a batch of its own is a secret there too, with no second mark."""
 
+import json
+
 import pytest
 from pydantic import SecretStr
 
 from support.batches import calls
-from toolweave import Orchestrator, tool
+from toolweave import Call, Orchestrator, tool
+from toolweave.lowlevel import open_batch
 
 pytestmark = pytest.mark.anyio
 
@@ -60,3 +63,51 @@ async def test_a_paused_inner_batch_masks_and_erases_it_however_it_is_resumed(op
         await outer.resume(paused.id, {request.key: True})
     await assert_masked(open_journal())
     assert "hunter" not in str(await open_journal().load(inner_id))
+
+
+async def hand_to(sub_agent):
+    """Runs `sub_agent` inside a tool that was given the secret."""
+
+    async def delegate(password: SecretStr) -> None:
+        await sub_agent()
+
+    await Orchestrator([tool(delegate, reads=[])]).run(calls(("delegate", {"password": SECRET})))
+
+
+async def test_one_that_is_only_in_the_attachment_is_erased(open_journal):
+    inner = typist(open_journal())
+    typing = calls(("type_text", {"text": "hello"}))
+    await hand_to(lambda: inner.run(typing, attachment=lambda: f"Log in with {SECRET}"))
+    (request,) = await inner.pending()
+    await inner.resume(request.batch_id, {request.key: True})
+    assert "hunter" not in str(await open_journal().load(request.batch_id))
+
+
+async def test_one_that_is_only_in_a_result_is_masked_where_it_is_used_later(open_journal):
+    tools = [tool(lambda: SECRET, name="look", reads=[]), tool(type_text, writes="screen")]
+    tools.append(tool(lambda: "log in with", name="ask", reads=[], confirm=True))
+    inner = Orchestrator(tools, journal=open_journal())
+    typing = calls("look", "ask", ("type_text", {"text": "{{call:2}} {{call:1}}"}))
+    await hand_to(lambda: inner.run(typing))
+    for _ in range(2):
+        (request,) = await inner.pending()
+        await inner.resume(request.batch_id, {request.key: True})
+    await assert_masked(open_journal())
+
+
+async def test_a_driver_that_kept_it_in_another_spelling_masks_it_when_resumed(open_journal):
+    inner = typist(open_journal())
+
+    async def drive(resume=None):
+        async with open_batch(inner, name="driver", resume=resume) as batch:
+            batch.remember("code", json.dumps(SECRET))
+            for key, text in {"first": "hello", "second": f"log in with {SECRET}"}.items():
+                await batch.submit(Call("", "type_text", {"text": text}), key=key)
+                if resume is None:
+                    return
+
+    await hand_to(drive)
+    (request,) = await inner.pending()
+    await drive((request.batch_id, {request.key: False}))
+    (request,) = await inner.pending()
+    assert request.masked == {"text": "log in with **********"}
