@@ -8,6 +8,7 @@ from .._base.options import RunOptions
 from .._planning.records import BatchInfo, CallRecord
 from .._scheduling.step import ITEM_SPACE
 from .format import arguments_digest, as_submitted, shown_arguments, stored_calls
+from .stored import StoredBatch
 
 
 def request_entry(batch: BatchInfo, call: CallRecord, expires: float) -> str:
@@ -25,6 +26,17 @@ def request_entry(batch: BatchInfo, call: CallRecord, expires: float) -> str:
         "untrusted": job.taint,
     }
     return json.dumps(request, default=str)
+
+
+def vanished_requests(stored: StoredBatch, calls: Sequence[CallRecord]) -> dict[str, str]:
+    """Expires the requests of items that are gone, since an approver's edit changed their list."""
+    lengths = {call.place: len(call.items) for call in calls if call.items is not None}
+    entries = {}
+    for place, request in stored.requests() if lengths else ():
+        whole, _, item = place.partition(".")
+        if item and whole in lengths and int(item) >= lengths[whole]:
+            entries[f"request:{place}"] = json.dumps(request | {"expires": 0})
+    return entries
 
 
 class Ending(NamedTuple):

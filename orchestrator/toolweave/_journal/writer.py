@@ -22,7 +22,7 @@ from .audit import INTENT, REQUEST, Auditor, event_of
 from .erasing import ERASURE, erase_finished, erasure_entry, holds_secrets
 from .format import VERSION, as_submitted, fingerprint, stored_calls, write_decision, write_result
 from .memory import record_taker
-from .pausing import Ending, pause_of, request_entry
+from .pausing import Ending, pause_of, request_entry, vanished_requests
 from .protocol import Journal
 from .stored import StoredBatch, is_skip
 from .upkeep import UPKEEP
@@ -293,6 +293,7 @@ class JournalWriter:
         if self._batch.has_secrets and len(calls) >= len(pause["calls"]):
             self._plan_erasure(pause, ending, expires)
         if self.locked:
+            self._entries |= vanished_requests(self.stored, calls)
             return
         # It has no key, so no repeat will ever be compared with it.
         self._entries |= {"batch": self._describe(None), **self._remembered}

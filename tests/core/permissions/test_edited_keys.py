@@ -117,3 +117,27 @@ async def test_only_the_reads_of_the_new_key_are_made_again(way):
     results = await edited(rows, batch, {1: {"row": 1, "value": 3}}, way)
     assert codes(results) == ["ok"] * 3 and [one.value for one in results] == [3, [3, 1], [2, 2]]
     assert sorted(rows.reads) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("left", [0, 1])
+@virtual
+async def test_the_items_that_an_edit_takes_from_a_list_no_longer_ask(left):
+    lists = {"a": [1, 2, 3], "b": [1, 2, 3]}
+
+    async def cut(name: str) -> None:
+        del lists[name][left:]
+
+    async def read(name: str) -> list[int]:
+        return lists[name]
+
+    async def send(to: int) -> None: ...
+
+    tools = [tool(cut, writes="list:{name}"), tool(read, reads="list:{name}")]
+    orchestrator = Orchestrator([*tools, tool(send, writes="mail:{to}")])
+    each = "send", {"to": "{{call:2[each]}}"}
+    batch = calls(("cut", {"name": "a"}), ("read", {"name": "b"}), each, ("send", {"to": 9}))
+    paused = await orchestrator.run(batch)
+    assert len(paused.pending) == 5
+    again = await orchestrator.resume(paused.id, {1: Decision(True, arguments={"name": "b"})})
+    for pending in again.pending, await orchestrator.pending():
+        assert sorted(one.arguments["to"] for one in pending) == [*lists["b"], 9]
