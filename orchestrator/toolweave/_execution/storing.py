@@ -122,7 +122,7 @@ async def _lock(run: RunState) -> None:
 
 async def save_end(run: RunState) -> None:
     """Save what is left, pause the batch if it has pending requests, and give up its lock."""
-    if run.withdrawn or (run.pending and run.aborted is CANCELLED):
+    if (run.withdrawn or run.aborted is CANCELLED) and (run.pending or run.keyed):
         await _withdraw_cancelled(run, run.pending or ())
     writer, pending = run.writer, run.pending
     paused_until = max((request.expires or 0 for request in pending or ()), default=None)
@@ -150,9 +150,10 @@ async def _withdraw_cancelled(run: RunState, pending: Sequence[Request]) -> None
     # A batch with a key or a driver may be cancelled only to be taken up again.
     wholly = run.aborted is CANCELLED and not run.keyed and run.driver is None
     error = CANCELLED if wholly else WITHDRAWN
+    withdrawn = set(run.withdrawn)
     inner: list[str] = []
     for step, call in run.states.items():
-        if call.result is None or not (wholly or (step.cause or step).position in run.withdrawn):
+        if call.result is None or not (wholly or (step.cause or step).position in withdrawn):
             continue
         if step.provisional:
             call.result.error = error
@@ -164,5 +165,5 @@ async def _withdraw_cancelled(run: RunState, pending: Sequence[Request]) -> None
             inner += batch_ids
             # In place of its tool's value, with which a later run would resume those batches.
             run.writer.note_nested(call, call.result, [])
-    run.pending = [one for one in pending if not wholly and one.position not in run.withdrawn]
+    run.pending = [one for one in pending if not wholly and one.position not in withdrawn]
     await run.unless_hurried(partial(nested.withdraw, run, inner))
