@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Unpack
 
+from ._base import errors
 from ._base.calls import Call
 from ._base.options import RunOptions
 from ._base.requests import Decisions
@@ -54,6 +55,19 @@ def note_wait(cause: str, seconds: float) -> None:
     attempt.call.add_wait(cause, seconds)
     if attempt.call.attempts == 1:
         attempt.call.started += seconds
+
+
+def mask(text: str, *, limit: int | None = 2000) -> str:
+    """`text` without what looks like a credential, or, inside a tool, is a secret of its batch.
+
+    Args:
+        text: From an exception or another program.
+        limit: About how many characters to keep, of the start and the end. None keeps all.
+    """
+    # Secrets go first: once a part of one is masked or cut, the rest cannot be recognised.
+    if (lineage := LINEAGE.get()) and (attempt := lineage[0]()) is not None:
+        text = attempt.run.info.secrets.scrub(text)
+    return errors.mask(text, limit=limit)
 
 
 def running_call() -> tuple[int, int | None]:

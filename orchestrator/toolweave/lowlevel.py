@@ -2,7 +2,7 @@
 
 from ._base.caller import identity_of
 from ._base.calls import CAUSES, gather_items
-from ._base.errors import CHECK, MASK, ForeignError, Refusal, as_tool_error, mask, outcome_unknown
+from ._base.errors import CHECK, MASK, ForeignError, Refusal, as_tool_error, outcome_unknown
 from ._base.hooks import hook
 from ._base.json import LongNumber, arguments_text, jsonable, leaves, loads, parse_arguments
 from ._base.log import logger
@@ -15,6 +15,7 @@ from ._driving import (
     claims_of,
     derive,
     engine_of,
+    mask,
     note_wait,
     open_batch,
     read_pause,

@@ -247,3 +247,18 @@ async def test_a_servers_long_error_arrives_whole_but_for_credentials():
     async with Client(Server("ci", on_list_tools=toy.list_tools, on_call_tool=call_tool)) as client:
         [result] = await Orchestrator(await load_tools(client, trusted=True)).run([call("order")])
     assert result.error.message == log.replace("hunter2", "*" * 10)
+
+
+async def test_a_secret_that_a_server_quotes_as_a_credential_is_masked_whole():
+    schema = {"type": "object", "properties": {"pw": {"type": "string", "writeOnly": True}}}
+
+    async def list_tools(context, params):
+        return types.ListToolsResult(tools=[types.Tool(name="login", input_schema=schema)])
+
+    async def call_tool(context, params):
+        return toy_server.text(f"Wrong password: {params.arguments['pw']}", is_error=True)
+
+    async with Client(Server("a", on_list_tools=list_tools, on_call_tool=call_tool)) as client:
+        orchestrator = Orchestrator(await load_tools(client, declare=UNASKED))
+        [result] = await orchestrator.run([call("login", pw="correct horse battery")])
+    assert result.error.message == "Wrong password: **********"
