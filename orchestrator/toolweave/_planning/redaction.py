@@ -48,9 +48,10 @@ class Secrets:
         for value in leaves(found):
             if value is not None and not isinstance(value, bool) and (text := str(value)):
                 text = text.encode(errors="replace").decode()
-                quoted = repr(text), ascii(text), repr(text.encode())[1:], json.dumps(text)
-                forms = [one[1:-1] for one in (*quoted, json.dumps(text, ensure_ascii=False))]
-                forms += text, quote(text), quote(text, safe=""), quote_plus(text)
+                once = _escaped(text) - {text}
+                # As when a server's JSON reply quotes the `repr` in its own exception.
+                twice = (form for one in once for form in _escaped(one))
+                forms = [text, *once, *twice, quote(text), quote(text, safe=""), quote_plus(text)]
                 self._spelled |= dict.fromkeys(forms, text)
                 self.add(forms)
 
@@ -126,6 +127,12 @@ class Secrets:
             return self.scrub(read_back(json_text))
         except ValueError:  # too deep to read back
             return self.scrub(json_text)
+
+
+def _escaped(text: str) -> set[str]:
+    """The ways in which Python and JSON write the text between quotes."""
+    python = repr(text), ascii(text), repr(text.encode())[1:]
+    return {one[1:-1] for one in (*python, json.dumps(text), json.dumps(text, ensure_ascii=False))}
 
 
 def revealed(value: Any) -> Any:

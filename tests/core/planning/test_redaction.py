@@ -1,3 +1,4 @@
+import json
 from typing import Annotated
 
 import pytest
@@ -37,3 +38,11 @@ async def test_a_secret_is_known_in_the_form_that_validation_gave_it():
     given = {"login": {"password": " hunter22 "}, "pin": 4711.0}
     (result,) = await Orchestrator([log_in]).run([Call("", "log_in", given)])
     assert result.error.message == "ValueError: **********,**********"
+
+
+@pytest.mark.parametrize("inner", [repr, json.dumps])
+@pytest.mark.parametrize("outer", [repr, json.dumps])
+def test_a_secret_is_known_when_it_is_escaped_twice(inner, outer):
+    secrets = Secrets()
+    secrets.learn_values([secret := 'hunter"\\é'])
+    assert "hunter" not in secrets.scrub(outer(f"bad value: {inner(secret)}"))
