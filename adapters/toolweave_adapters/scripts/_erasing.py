@@ -6,7 +6,7 @@ a batch, results stay. So do the variables that the repeat of a key would read.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self
 
@@ -21,12 +21,15 @@ from ._report import writes_of
 from ._state import State
 
 
-def may_be_given_secrets(code: str, base: State, tools: Iterable[AnyTool]) -> bool:
-    """Whether this script or an earlier one names a tool that takes a secret, even if uncalled."""
+def may_hold_secrets(
+    code: str, base: State, tools: Iterable[AnyTool], holds_secret: Callable[[str], bool]
+) -> bool:
+    """Whether this script or an earlier one has a known secret, or names a tool that takes one."""
     takers = {name for name, one in functions_of(tools, False).items() if one.tool.secrets}
-    if base.history is None:
-        return bool(takers)
-    return any(may_name(text, takers) for text in (code, *(one.code for one in base.history)))
+    if takers and base.history is None:
+        return True
+    texts = code, *(one.code for one in base.history or ())
+    return any(holds_secret(text) or may_name(text, takers) for text in texts)
 
 
 class Finished(NamedTuple):
@@ -43,7 +46,13 @@ class Finished(NamedTuple):
     outdates: tuple[str, ...]
 
     @staticmethod
-    def dumps(outcome: Outcome, calls: Calls, marks: Marks, outdates: Iterable[str]) -> str:
+    def dumps(
+        outcome: Outcome,
+        calls: Calls,
+        marks: Marks,
+        outdates: Iterable[str],
+        holds_secret: Callable[[str], bool],
+    ) -> str:
         secrets = [str(one) for step in calls.steps for one in _secret_arguments(step) if one]
 
         def is_secret(step: Step) -> bool:
@@ -51,7 +60,7 @@ class Finished(NamedTuple):
             if marks.sensitive or step.function.tool.secrets:
                 return True
             text = "\n".join(map(str, leaves([step.question.args, step.question.kwargs])))
-            return any(secret in text for secret in secrets)
+            return holds_secret(text) or any(secret in text for secret in secrets)
 
         plain = ("id", "output", "value", "line", "answer")
         fields = {name: getattr(outcome, name) for name in plain}

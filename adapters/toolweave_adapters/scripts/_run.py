@@ -24,7 +24,7 @@ from .._common.script_names import RUN_SCRIPT
 from . import _report, _streaming
 from ._calls import Calls
 from ._check import check_classes, check_generators, check_names, open_probes, run_probes
-from ._erasing import Finished, may_be_given_secrets
+from ._erasing import Finished, may_hold_secrets
 from ._functions import FINAL_ANSWER, PREDEFINED, JsonForm, functions_of
 from ._host import LiveHost, Paused
 from ._interpret import Ending, interpret
@@ -233,12 +233,12 @@ class ScriptRun:
         """For a script that paused earlier, and has now run to its end."""
         start, base, calls = self._remembered.start(), self._base, self._host.calls
         assert start is not None
-        tools = self._orchestrator.tools.values()
-        if not (start.marks.sensitive or may_be_given_secrets(code, base, tools)):
+        tools, holds_secret = self._orchestrator.tools.values(), self._batch.holds_secret
+        if not (start.marks.sensitive or may_hold_secrets(code, base, tools, holds_secret)):
             return
         reads = base.is_read_by(program)
         outdates = base.ids if reads or program.bound & base.names else ()
-        outcome = Finished.dumps(self._own_outcome(), calls, self._marks, outdates)
+        outcome = Finished.dumps(self._own_outcome(), calls, self._marks, outdates, holds_secret)
         self._remembered.erase(outcome, start.keyed, reads, calls.remembered())
 
     def _repeat(self, finished: Finished) -> None:

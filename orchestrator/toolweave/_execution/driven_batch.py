@@ -168,6 +168,10 @@ class DrivenBatch(OpenBatch):
         """
         self._local.writer.remember_at_finish(texts)
 
+    def holds_secret(self, text: str) -> bool:
+        """Whether the text has a secret that this batch knows, or the one around it knew."""
+        return bool(self._local.info.secrets.found_in(text))
+
     def annotate(self, position: int | None, attributes: Mapping[str, Any]) -> None:
         """Add attributes to the span of an early or running call, or with None to the batch's."""
         run = self._local

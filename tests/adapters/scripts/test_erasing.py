@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from support.wires import CHAT
-from toolweave import Media, Orchestrator, Sensitive, SQLiteJournal, tool
+from toolweave import Call, Media, Orchestrator, Sensitive, SQLiteJournal, tool
 from toolweave_adapters.scripts import ScriptLimits, Session
 
 pytestmark = pytest.mark.anyio
@@ -166,3 +166,15 @@ async def test_a_turn_is_erased_and_answers_a_second_resume(bank, later):
     assert (second.results[1].value, bank.done) == ({"value": "welcome"}, [SECRET, "welcome"])
     # The later script has a key, so it keeps the variables if it reads them.
     assert bank.holds_secret() == (later == "r")
+
+
+async def test_a_script_inside_a_tool_erases_the_secret_that_the_tool_was_given(bank):
+    paused = []
+
+    async def delegate(password: Sensitive) -> None:
+        paused.append(await bank.session().run(f"note('log in with {password}')\npay(5)"))
+
+    await Orchestrator([tool(delegate, reads=[])]).run([Call("", "delegate", {"password": SECRET})])
+    assert (await approve(bank.session(), *paused)).value == 5
+    assert bank.done == [f"log in with {SECRET}", 5]
+    assert not bank.holds_secret()
