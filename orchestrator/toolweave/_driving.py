@@ -10,6 +10,7 @@ from ._base import errors
 from ._base.calls import Call
 from ._base.options import RunOptions
 from ._base.requests import Decisions
+from ._execution import nested
 from ._execution.driven_batch import DrivenBatch, Driving
 from ._execution.engine import Engine
 from ._execution.lifetime import LINEAGE
@@ -18,6 +19,7 @@ from ._journal.stored import StoredBatch
 from ._orchestrator import Orchestrator, check_options
 from ._planning.config import Config
 from ._planning.planner import Planner
+from ._planning.records import BatchInfo
 from ._planning.references.syntax import Reference, retarget
 from ._scheduling.claims import Claim
 from ._tools.tool import AnyTool
@@ -104,6 +106,12 @@ async def read_pause(orchestrator: Orchestrator, batch_id: str) -> Mapping[str, 
     """
     check_id(batch_id)
     return StoredBatch(await orchestrator.journal.load(batch_id)).pause
+
+
+async def withdraw(orchestrator: Orchestrator, batch_id: str) -> None:
+    """Take a paused batch's requests, and its sub-agents', out of `pending()`, unanswered."""
+    engine = orchestrator._engine
+    await nested.withdraw(engine, BatchInfo(batch_id, engine.config, None, None), [batch_id])
 
 
 def claims_of(

@@ -21,6 +21,7 @@ from ._driving import (
     read_pause,
     retarget_references,
     running_call,
+    withdraw,
 )
 from ._durable.client import RemoteOrchestrator, RemoteRun
 from ._durable.messages import (
@@ -211,4 +212,5 @@ __all__ = [
     "value_json",
     "variant",
     "with_prompts",
+    "withdraw",
 ]

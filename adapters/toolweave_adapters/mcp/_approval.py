@@ -4,21 +4,31 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
+import anyio
 from mcp import types
 
-from toolweave import Decision, Decisions, Request
-from toolweave.lowlevel import printable
+from toolweave import Decision, Decisions, Orchestrator, Request
+from toolweave.lowlevel import printable, withdraw
 
 from ._host import Host, Unanswered
 
+_SECONDS_TO_WITHDRAW = 1
 
-async def ask_approval(host: Host, pending: Sequence[Request]) -> Decisions:
+
+async def ask_approval(
+    host: Host, orchestrator: Orchestrator, pending: Sequence[Request]
+) -> Decisions:
     """A decision on each request. Anything but a tick in its box denies it."""
     numbered = _numbered(pending)
     try:
         answer = await host.ask(types.ElicitRequest(params=_form(numbered)))
     except Unanswered as reason:
         return {one.key: Decision(False, None, reason.message) for one in pending}
+    except anyio.get_cancelled_exc_class():
+        # Otherwise somebody who reads the journal could still approve what the host has given up.
+        with anyio.move_on_after(_SECONDS_TO_WITHDRAW, shield=True):
+            await withdraw(orchestrator, pending[0].batch_id)
+        raise
     if not isinstance(answer, types.ElicitResult) or answer.action != "accept":
         return {one.key: Decision(False) for one in pending}
     ticked = answer.content or {}

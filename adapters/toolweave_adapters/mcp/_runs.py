@@ -58,7 +58,7 @@ class BatchRun:
         orchestrator, options = self._orchestrator, self._options
         batch = orchestrator.start(self._calls, references=self._is_many, **options)
         while (results := await self._watch(host, batch)).pending:
-            decisions = await ask_approval(host, results.pending)
+            decisions = await ask_approval(host, orchestrator, results.pending)
             batch = orchestrator.start_resume(results.id, decisions, **options)
         return answer_batch(results) if self._is_many else answer_one(results[0], self._output)
 
@@ -107,7 +107,7 @@ class ScriptRun:
         session = Session(self._orchestrator)
         outcome = await self._watch(host, partial(session.run, self._code))
         while outcome.pending:
-            decisions = await ask_approval(host, outcome.pending)
+            decisions = await ask_approval(host, self._orchestrator, outcome.pending)
             outcome = await self._watch(host, partial(session.resume, outcome.id, decisions))
         return answer_one(outcome.as_result(self._id))
 

@@ -17,6 +17,7 @@ from .._base.requests import Decisions, Request
 from .._journal.stored import StoredBatch
 from .._journal.upkeep import UPKEEP
 from .._permissions.approval import read_key
+from .._planning.records import BatchInfo
 from .attempt import ancestors
 from .call_state import CallState
 from .engine import Engine
@@ -71,9 +72,9 @@ def forget(run: RunState, batch_ids: Iterable[str]) -> None:
         run.engine.shared.paused_inside.pop(batch_id, None)
 
 
-async def withdraw(run: RunState, batch_ids: Sequence[str]) -> None:
-    """Take batches off the list of those that wait. Nobody wants their calls any more."""
-    left = [(run.engine, batch_id) for batch_id in batch_ids]
+async def withdraw(first: Engine, batch: BatchInfo, batch_ids: Sequence[str]) -> None:
+    """Take batches off the list of those that wait. `batch` wants their calls no longer."""
+    left = [(first, batch_id) for batch_id in batch_ids]
     while left:
         outer, batch_id = left.pop()
         engine = inner_of(outer, batch_id).engine
@@ -83,7 +84,7 @@ async def withdraw(run: RunState, batch_ids: Sequence[str]) -> None:
             stored = StoredBatch(await engine.journal.load(batch_id))
             left += [(engine, one) for call in stored.nesting() for one in call["batches"]]
         except Exception as error:
-            run.info.complain("journal_failed", error)
+            batch.complain("journal_failed", error)
         outer.shared.paused_inside.pop(batch_id, None)
 
 

@@ -242,7 +242,7 @@ class Run(RunState):
             self.in_background(partial(self._withdraw, unwanted))
 
     async def _withdraw(self, batch_ids: list[str]) -> None:
-        await self.unless_hurried(partial(nested.withdraw, self, batch_ids))
+        await self.unless_hurried(partial(nested.withdraw, self.engine, self.info, batch_ids))
 
     def attempted(self, call: CallState, error: Error | None, retry_in: float | None) -> None:
         if error is FOLLOWING and call.share is not None:

@@ -137,7 +137,7 @@ async def save_end(run: RunState) -> None:
         await run.unless_hurried(writer.save_records)
     # A save that was cut off may yet store the pause.
     if pending and ((saved is None and not run.keyed) or nested.is_abandoned(run)):
-        await run.unless_hurried(partial(nested.withdraw, run, [run.info.id]))
+        await run.unless_hurried(partial(nested.withdraw, run.engine, run.info, [run.info.id]))
     if pending and not saved:
         run.pending = None
         for call in run.states.values():
@@ -166,4 +166,4 @@ async def _withdraw_cancelled(run: RunState, pending: Sequence[Request]) -> None
             # In place of its tool's value, with which a later run would resume those batches.
             run.writer.note_nested(call, call.result, [])
     run.pending = [one for one in pending if not wholly and one.position not in withdrawn]
-    await run.unless_hurried(partial(nested.withdraw, run, inner))
+    await run.unless_hurried(partial(nested.withdraw, run.engine, run.info, inner))

@@ -335,3 +335,27 @@ async def test_each_request_of_a_sub_agent_has_a_box_of_its_own(mode):
     async with hosting(mode, tick_the_last, [delegate]) as (host, _):
         await host.call_tool("delegate")
     assert inner.log == ["b"]
+
+
+@pytest.mark.parametrize(
+    "request_", [("refund", {"id": "a"}), ("run_script", {"code": "refund('a')"})]
+)
+async def test_a_request_that_is_cancelled_at_its_form_leaves_nothing_to_approve(request_):
+    shop, asked = Shop(), anyio.Event()
+    orchestrator = Orchestrator([shop.refund])
+
+    async def never_answer(context, params):
+        asked.set()
+        await anyio.sleep_forever()
+
+    server = create_server(orchestrator, scripts=True)
+    async with Client(server, mode="legacy", elicitation_callback=never_answer) as host:
+        async with anyio.create_task_group() as group:
+            group.start_soon(host.call_tool, *request_)
+            await asked.wait()
+            assert len(await orchestrator.pending()) == 1
+            group.cancel_scope.cancel()
+        with anyio.fail_after(10):
+            while await orchestrator.pending():
+                await anyio.sleep(0.01)
+    assert shop.log == []
