@@ -162,7 +162,7 @@ async def test_a_turn_is_erased_and_answers_a_second_resume(bank, later):
     written += [("t", "run_script", {"code": f"note({later})\n{later}"})]
     paused = await adapter.run(CHAT.whole(written))
     first, second = [await adapter.resume(paused.results.id, {1: True}) for _ in range(2)]
-    assert first.messages[1:] == second.messages[1:]
+    assert [one.json for one in first.results] == [one.json for one in second.results]
     assert (second.results[1].value, bank.done) == ({"value": "welcome"}, [SECRET, "welcome"])
     # The later script has a key, so it keeps the variables if it reads them.
     assert bank.holds_secret() == (later == "r")
