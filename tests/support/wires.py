@@ -358,6 +358,8 @@ class Gemini(Wire):
 
     def definitions(self, tools):
         declared = [f for group in tools for f in group["functionDeclarations"]]
+        # Older SDKs describe a Python function in Gemini's own dialect, which we never write.
+        declared = [f for f in declared if "parameters" not in f]
         schemas = [f.get("parametersJsonSchema") or f["parameters_json_schema"] for f in declared]
         return [
             (f["name"], f["description"], s, None) for f, s in zip(declared, schemas, strict=True)
